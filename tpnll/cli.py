@@ -1,0 +1,112 @@
+"""What every script's command line shares: settings as flags, messages on stderr, and exit 2 for a user's mistake."""
+
+import argparse
+import dataclasses
+import importlib
+import math
+import os
+import sys
+import time
+import types
+import typing
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+class UserError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the mend."""
+
+
+def flag(
+    default: Any, help: str, *, low: float = -math.inf, high: float = math.inf, positional: bool = False
+) -> Any:
+    """Declare a field of a settings dataclass. Its annotation gives the flag's type; a tuple takes many values."""
+    return dataclasses.field(default=default, metadata={"help": help, "range": (low, high), "positional": positional})
+
+
+def parse(settings: type[T], description: str | None, argv: list[str] | None = None) -> T:
+    """Fill a settings dataclass from the command line."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    fields = dataclasses.fields(typing.cast(Any, settings))
+    for field in fields:
+        kind: Any = field.type
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            kind = typing.get_args(kind)[0]
+        shown = "" if field.default in (None, ()) or kind is bool else f" (default: {field.default})"
+        options: dict[str, Any] = {"help": (field.metadata["help"] + shown).replace("%", "%%")}
+        if kind is bool:
+            options["action"] = "store_true"
+        elif typing.get_origin(kind) is Literal:
+            options["choices"] = typing.get_args(kind)
+        elif typing.get_origin(kind) is tuple:
+            options |= {"nargs": "*"} if field.metadata["positional"] else {"action": "append"}
+        else:
+            options |= {"type": kind} | ({"nargs": "?"} if field.metadata["positional"] else {})
+        parser.add_argument(field.name if field.metadata["positional"] else option(field.name), **options)
+    given = {name: value for name, value in vars(parser.parse_args(argv)).items() if value not in (None, [])}
+    for field in fields:
+        value, (low, high) = given.get(field.name), field.metadata["range"]
+        if isinstance(value, int | float) and not (math.isfinite(value) and low <= value <= high):
+            allowed = f"from {low} to {high}" if high < math.inf else f"{low} or more"
+            raise UserError(f"{option(field.name)} is {value}; give a finite number, {allowed}.")
+    return settings(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def launch(main: Callable[[T], int | None], settings: type[T], description: str | None) -> None:
+    """Run a script's `main` on its flags, and exit with what it returns."""
+    try:
+        sys.exit(main(parse(settings, description)))
+    except UserError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader of our output, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that data cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(message: str) -> None:
+    """Tell the user something, once for all ranks."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(printable(message), file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def progress(items: Iterable[T], what: str, total: int) -> Iterator[T]:
+    """A bar on a terminal, and elsewhere a plain line every half minute."""
+    if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
+        yield from tqdm(items, what, total, leave=False)
+        return
+    last = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() - last > 30:
+            last = time.monotonic()
+            say(f"{what}: {done}/{total}")
+
+
+def need(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{error}. Install it from a clone of tpnll: pip install '.[{extra}]'") from error
