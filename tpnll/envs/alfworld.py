@@ -133,7 +133,7 @@ def official_games(root: Path, split: str) -> list[Game]:
             for path in sorted(root.glob(f"{folder}/{TASK_TYPES[kind]}-*/*/game.tw-pddl")):
                 id_, file = path.parent.relative_to(root).as_posix(), read_game(path)
                 if file.get("solvable") and "Sliced" not in id_:
-                    games.append(Game(id_, re.findall(r'Your task is to: (.*?)\.?"', file["grammar"])[0], kind))
+                    games.append(Game(id_, re.findall(r'Your task is to: (.*?)"', file["grammar"])[0], kind))
     if not games:
         raise UserError(f"{root} holds no {split} games. Fetch them with `alfworld-download`.")
     random.Random(0).shuffle(games)

@@ -15,7 +15,7 @@ from tpnll.cli import need
 from tpnll.perturb import Goal, wordings
 
 GAMES = {"train": 2000, "test": 300, "ood": 1000}
-RECEPTACLES = (5, 6)  # in a room, one of each type; fewer where the layout has fewer types
+RECEPTACLES = (5, 6)  # in a room, one of each type
 OBJECTS = (0, 1, 1, 2)  # in a receptacle; one that holds what the task needs has at least that
 TRIES = (0.65, 0.3, 0.05)  # the chance that the search finds a thing at its first, second and third stop
 
@@ -91,7 +91,9 @@ def furnish(room: int, kind: str, rng: random.Random) -> World | None:
     fits = rules()
     fixed = list(APPLIANCES.values()) if room < 200 else []  # all three, so that no kitchen gives its task away
     tables = [name for name in types if name in SURFACES]
-    if not tables or (kind in APPLIANCES and not fixed) or (kind == "look" and LAMP not in objects):
+    if not tables or len(types) < min(RECEPTACLES):
+        return None
+    if (kind in APPLIANCES and not fixed) or (kind == "look" and LAMP not in objects):
         return None
     fixed.append(tables[0])
     others = [name for name in types if name not in fixed]
@@ -156,6 +158,6 @@ def game_file(world: World) -> dict[str, str]:
     objects, init = " ".join(declared), " ".join(f"({fact})" for fact in facts)
     return {
         "pddl_domain": (files("alfworld") / "data/alfred.pddl").read_text(),
-        "grammar": (files("alfworld") / "data/alfred.twl2").read_text().replace("UNKNOWN GOAL", world.task),
+        "grammar": (files("alfworld") / "data/alfred.twl2").read_text().replace("UNKNOWN GOAL.", world.task),
         "pddl_problem": f"(define (problem game) (:domain alfred) (:objects {objects}) (:init {init}) {goal}",
     }
