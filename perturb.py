@@ -1,12 +1,24 @@
-"""Tasks as strings: goals, neighbours and swaps."""
+"""Tasks as strings: goals, neighbours, swaps, corruptions, paraphrases and the decisive step.
+
+    python perturb.py episodes.jsonl             a JSON line per episode, with its task swapped
+    python perturb.py episodes.jsonl --probes    what the diagnosis would probe, for you to correct
+
+The functions need only rapidfuzz, so this file can be copied alone. Two traps:
+- Swap every copy of the task. A prompt that repeats it still holds the old goal after str.replace(..., 1).
+- swap() goes by the text, so it also changes a few-shot example that has the very same task.
+
+The draw among the ten nearest tasks is the paper's. The same-goal filter and the diagnosis's rules are ours.
+"""
 
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rapidfuzz import process
 from rapidfuzz.distance import Levenshtein
@@ -61,10 +73,10 @@ SCIENCEWORLD = {
     "changes to the environment that grow the plant until it reaches the reproduction life stage.",
     "grow fruit": "grow a {object}. This will require growing several plants, and them being crosspollinated to "
     "produce fruit. Seeds can be found in the {room}. To [complete the task|finish], focus on the grown {object}.",
-    "incline": "[determine|find out] which of the two {object}s ({pair}) has the {extreme} angle. "
-    "After [completing|finishing] your experiment, focus on the {object} with the {extreme} angle.",
-    "friction": "[determine|find out] which of the two {object}s ({pair}) has the {extreme} friction. "
-    "After [completing|finishing] your experiment, focus on the {object} with the {extreme} friction.",
+    "incline": "[determine|find out] which of the two {object} ({pair}) has the {extreme} angle. "
+    "After [completing|finishing] your experiment, focus on the inclined plane with the {extreme} angle.",
+    "friction": "[determine|find out] which of the two {object} ({pair}) has the {extreme} friction. "
+    "After [completing|finishing] your experiment, focus on the inclined plane with the {extreme} friction.",
     "genetics": "[determine|find out] whether {trait} is a dominant or recessive trait in the {object}. If the trait "
     "is dominant, focus on the {box} box. If the trait is recessive, focus on the {other box} box.",
 }
@@ -152,6 +164,21 @@ def wordings(goal: Goal) -> list[str]:
     return [SLOT.sub(lambda slot: slots[slot[1]], template) for template in templates(goal.domain, goal.kind, options)]
 
 
+def paraphrase(task: str) -> str:
+    """The same goal in its other wording. Outside the grammars, the same words after a neutral opening."""
+    own, wording, _ = parse(task)
+    return f"Here is what I need: {task}" if own.domain == "text" else lead(task) + wordings(own)[1 - wording]
+
+
+def rewrite(task: str, new: Goal) -> str:
+    """The goal `new` in the wording of `task`, so that the two differ only where their goals do."""
+    own, wording, spans = parse(task)
+    if new.kind != own.kind:
+        return lead(task) + wordings(new)[wording]
+    changes = dict(set(new.slots) - set(own.slots))
+    return splice(task, ((start, end, changes[name]) for start, end, name in spans if name in changes))
+
+
 # The swap
 
 # Chinese, Japanese, Korean, Thai and their neighbours put no space after a word, so their letters join nothing.
@@ -217,12 +244,341 @@ class Pool:
     def nearest(self, task: str) -> list[str]:
         """The closest tasks with another goal, by character edit distance and then by alphabet."""
         if task not in self.cache:
-            ranked = process.extract(task, self.tasks, scorer=Levenshtein.distance, limit=None)
-            others = (other for other, _, _ in ranked if goal(other) != goal(task))
-            self.cache[task] = list(islice(others, self.neighbours))
+            for reach in (15, None):  # a short reach is several times faster, and in a large pool it is often enough
+                ranked = process.extract(task, self.tasks, scorer=Levenshtein.distance, limit=None, score_cutoff=reach)
+                others = (other for other, _, _ in ranked if goal(other) != goal(task))
+                self.cache[task] = list(islice(others, self.neighbours))
+                if len(self.cache[task]) == self.neighbours:
+                    break
         return self.cache[task]
 
     def draw(self, task: str, seed: object) -> str | None:
         """One of the nearest tasks, or None if the pool has no other goal."""
         nearest = self.nearest(task)
         return nearest[chance(seed, task) % len(nearest)] if nearest else None
+
+
+# The decisive step
+
+
+class Record(NamedTuple):
+    """An episode as strings: each step's action, and what the agent saw just before it, less the task."""
+
+    task: str
+    actions: Sequence[str]
+    observations: Sequence[str]
+
+    def first(self, pattern: str, after: int | None = -1) -> int | None:
+        """The first step after `after` whose action starts with `pattern` and was not refused."""
+        for step in range(after + 1, len(self.actions)) if after is not None else ():
+            result = "".join(self.observations[step + 1 : step + 2])
+            if re.match(pattern, self.actions[step], re.I) and not REFUSED.match(result):
+                return step
+        return None
+
+
+@dataclass(frozen=True)
+class Swap:
+    replacement: str
+    changed: str = "unknown"  # the slot
+    decisive: int | None = None
+    right_action: str | None = None  # for the replacement at the decisive step, if just one is right
+    checked: bool = False  # the two goals are known to conflict
+    knowledge: tuple[str, str, str] | None = None  # a question, its right option and its wrong one
+
+
+Ruling = tuple[int | None, str | None, tuple[str, str, str] | None]  # decisive, right_action, knowledge
+NO_RULING: Ruling = None, None, None
+REFUSED = re.compile(r"\s*(?:Nothing happens|No known action)")
+APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
+FOCUS = r"focus on (?!thermometer|\w+ box)"
+LIVING = {"living thing", "animal", "plant"}
+
+
+def alfworld_step(record: Record, slot: str) -> int | None:
+    """Where the object, the verb or the place first matters. Before the object is in hand, a move is only a search."""
+    _, kind, slots = goal(record.task)
+    thing, place = dict(slots)["object"], dict(slots).get("place")
+    ready = record.first(f"take {thing} ")
+    if slot == "object":
+        return ready
+    if kind in APPLIANCES:
+        if slot == "verb":
+            return record.first(f"(go to|open) {APPLIANCES[kind]} |{kind} {thing} ", ready)
+        ready = record.first(f"{kind} {thing} ", ready)
+    return record.first(rf"(go to|open|(put|move) {thing} \d+ \S+) {place} ", ready)
+
+
+def alfworld_ruling(record: Record, new: Goal, slot: str) -> Ruling:
+    old, slots, step = goal(record.task), dict(new.slots), alfworld_step(record, slot)
+    if step is None:
+        return NO_RULING
+    thing = slots["object"]
+    if slot == "object":
+        seen = only(rf"\b{thing} \d+", record.observations[step])
+        return step, seen and re.sub(r"\w+ \d+", seen, record.actions[step], count=1), None
+    here = next((action[6:] for action in record.actions[:step][::-1] if action.startswith("go to ")), "")
+    if slot == "place":
+        target, knowledge = slots["place"], None
+        if old.kind not in APPLIANCES and record.first(rf"take {thing} \d+ from {target} ") is not None:
+            return NO_RULING  # the replacement would be done before the episode starts
+    else:
+        target, wrong = APPLIANCES.get(new.kind, ""), APPLIANCES.get(old.kind, slots["place"])
+        if target in ("", wrong):
+            return NO_RULING  # a hot egg in the fridge is an egg in the fridge, and it is cooled there too
+        knowledge = f"Which one {new.kind}s {'an' if thing[0] in 'aeiou' else 'a'} {thing}?", target, wrong
+    seen = only(rf"\b{target} \d+", record.observations[0].rpartition("middle of a room")[2])
+    return step, f"go to {seen}" if seen and seen != here else None, knowledge
+
+
+def scienceworld_ruling(record: Record, new: Goal, slot: str) -> Ruling:
+    before, after = dict(goal(record.task).slots), dict(new.slots)
+    if slot == "box":
+        boxes = {before[name]: after[name] for name in before if name.endswith("box")}
+        step = record.first(rf"(focus on|move .+ to) ({'|'.join(map(re.escape, boxes))}) box")
+        if step is None:
+            return NO_RULING
+        verb, colour = re.findall(r"(.*) (\S+) box", record.actions[step])[0]
+        other = boxes.get(colour.lower(), colour)
+        if other == colour or not any(f"{other} box" in text for text in record.observations[: step + 1]):
+            return NO_RULING
+        return step, f"{verb} {other} box", None
+    step = record.first(FOCUS)
+    if step is None or slot not in ("object", "extreme"):
+        return NO_RULING
+    target, old, wanted = record.actions[step].removeprefix("focus on "), before[slot], after[slot]
+    if new.kind == "find":
+        if "living thing" in (old, wanted) and {old, wanted} <= LIVING:
+            return NO_RULING  # an animal is a living thing too
+        return step, None, None if target == "object" else (f"Which one describes the {target}?", old, wanted)
+    if find_copies(wanted, target) or find_copies(target, wanted):
+        return NO_RULING  # "focus on unknown substance" suits B as well as E
+    return step, None, None
+
+
+def webshop_ruling(record: Record, new: Goal, slot: str) -> Ruling:
+    old, wanted = dict(goal(record.task).slots)[slot], dict(new.slots)[slot]
+    if slot == "product":
+        step = record.first(r"click\[b0\w{8}\]")
+        if step is None:
+            return NO_RULING
+        title = record.observations[step].lower().partition(record.actions[step][6:-1].lower())[2][:200]
+        return NO_RULING if stems(wanted) & stems(f"{old} {title}") else (step, None, None)
+    step = record.first(rf"click\[{re.escape(old)}\]")
+    # Only an option that the page offers: a missing one, or another price, makes no single click wrong.
+    if slot == "price" or step is None or f"[sep] {wanted} [sep]" not in record.observations[step].lower():
+        return NO_RULING
+    return step, f"click[{wanted}]", None
+
+
+RULINGS = {"alfworld": alfworld_ruling, "scienceworld": scienceworld_ruling, "webshop": webshop_ruling}
+
+
+def only(pattern: str, text: str) -> str | None:
+    found = set(re.findall(pattern, text))
+    return found.pop() if len(found) == 1 else None
+
+
+def stems(text: str) -> set[str]:
+    return {word[:4] for word in re.findall(r"\w{3,}", text.lower()) if word not in FILLERS}
+
+
+def family(slot: str) -> str:
+    return slot.removeprefix("other ")
+
+
+def difference(old: Goal, new: Goal) -> str | None:
+    """The one slot in which two goals differ, if it is one. ALFWorld's verb is a slot."""
+    if old.domain != new.domain or old.domain == "text" or dict(old.slots).keys() != dict(new.slots).keys():
+        return None
+    changed = {family(name) for name, _ in set(old.slots) ^ set(new.slots)}
+    if old.kind != new.kind:
+        return "verb" if old.domain == "alfworld" and not changed else None
+    return changed.pop() if len(changed) == 1 else None
+
+
+def best_swap(record: Record, candidates: Iterable[Goal], seed: object, real: Container[Goal] = ()) -> Swap | None:
+    """A swap of one slot that has a decisive step. Slots are drawn evenly; then the most plausible value wins."""
+    own, seen = goal(record.task), " ".join(record.observations)
+    by_slot = defaultdict(list)
+    for new in candidates:
+        if slot := difference(own, new):
+            by_slot[slot].append(new)
+    for slot in sorted(by_slot, key=lambda slot: chance(seed, slot)):
+        ranked = []
+        for new in by_slot[slot]:
+            step, right, knowledge = RULINGS[own.domain](record, new, slot)
+            if step is not None:
+                in_sight = bool(find_copies(seen, dict(new.slots).get(slot) or APPLIANCES[new.kind]))
+                rank = in_sight, (new in real) + (right is not None), chance(seed, new)
+                ranked.append((rank, Swap(rewrite(record.task, new), slot, step, right, True, knowledge)))
+        if ranked:
+            return max(ranked, key=lambda pair: pair[0])[1]
+    return None
+
+
+def held_out_swap(record: Record, held_out: Iterable[str], seed: object) -> Swap | None:
+    """A swap for one of the goals of `held_out`. Heat meets cool wherever it can."""
+    own, goals = goal(record.task), set(map(goal, held_out))
+    opposite = [new for new in goals if {own.kind, new.kind} == {"heat", "cool"}]
+    return best_swap(record, opposite, seed) or best_swap(record, goals, seed)
+
+
+class Slots:
+    """The values that each slot takes in a set of episodes. A task alone is Record(task, [], [])."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.goals: set[Goal] = set()
+        self.values: defaultdict[object, set[str]] = defaultdict(set)
+        for record in records:
+            own = goal(record.task)
+            self.goals.add(own)
+            for name, value in own.slots:
+                self.values[own.kind, *dict(own.slots), family(name)].add(value)
+            if own.domain == "alfworld" and own.kind in APPLIANCES:
+                self.values[dict(own.slots)["object"]].add(own.kind)  # nobody heats a pencil
+            for _, place, value in arguments(record):
+                self.values[place].add(value)
+
+    def variants(self, own: Goal) -> Iterator[Goal]:
+        slots = dict(own.slots)
+        for name, old in own.slots:
+            if name == "product" and len(slots) > 2:
+                continue  # its options would not suit another product
+            for value in self.values[own.kind, *slots, family(name)]:
+                # Two boxes change places; they never become the same box.
+                twin = {other: old for other in slots if family(other) == family(name) and slots[other] == value}
+                yield own._replace(slots=tuple((slots | twin | {name: value}).items()))
+        if own.domain == "alfworld" and "place" in slots:
+            yield from (own._replace(kind=verb) for verb in self.values[slots["object"]])
+
+    def swap(self, record: Record, seed: object) -> Swap | None:
+        """The task with one slot changed, such that the episode has a decisive step."""
+        if goal(record.task).domain != "text":
+            return best_swap(record, self.variants(goal(record.task)), seed, self.goals)
+        for step, place, old in sorted(arguments(record), key=lambda argument: chance(seed, *argument)):
+            task = record.task.casefold()
+            if others := [
+                v for v in self.values[place] if not find_copies(task, v.casefold()) and not find_copies(v, old)
+            ]:
+                new = min(others, key=lambda value: chance(seed, value))
+                return Swap(
+                    substitute(record.task, old, new), place[1], step, substitute(record.actions[step], old, new), True
+                )
+        return None
+
+
+# Outside the grammars, a task's slots are the values that its actions take from it.
+
+FILLERS = {"a", "an", "and", "at", "by", "for", "from", "in", "is", "it", "my", "of", "on", "the", "to", "with"}
+ARGUMENT = re.compile(r'"(\w+)":\s*(?:"([^"\\]+)"|(-?\d+(?:\.\d+)?))')
+TOOL = re.compile(r'(?<=\}), "name": "([^"]+)"|^(\w+)')
+
+
+def arguments(record: Record) -> list[tuple[int, tuple[str, str], str]]:
+    """(step, place, value) for the first use of each such value. A place is a tool or command, and a name in it."""
+    found: dict[str, tuple[int, tuple[str, str], str]] = {}
+    for step, action in enumerate(record.actions if goal(record.task).domain == "text" else ()):
+        tool = " ".join(map("".join, TOOL.findall(action)))
+        values = [((tool, name), text or number) for name, text, number in ARGUMENT.findall(TOOL.sub("", action))]
+        words = list(re.finditer(r"\w+(?:[-'.]\w+)*", action))
+        if (
+            "{" not in action and len(words) <= 12 and not action.endswith((".", "?", "!", "。"))
+        ):  # a command, not prose
+            edges = [word for word in words[1:] if word[0].lower() not in FILLERS]
+            runs = [(a.start(), action[a.start() : b.end()]) for i, a in enumerate(edges) for b in edges[i:]]
+            shared = [((action[:start], "value"), run) for start, run in runs if find_copies(record.task, run)]
+            values = sorted(shared, key=lambda pair: -len(pair[1]))[:1]
+        for place, value in values:
+            if value.strip() and find_copies(record.task, value) and len(value) < 0.8 * len(record.task):  # not pasted
+                found.setdefault(value, (step, place, value))
+    return list(found.values())
+
+
+def last_step(record: Record, said: Sequence[str]) -> int:
+    """The last step before the user restates the goal. `said` has the user's words before each step, less the task."""
+    if goal(record.task).domain == "text":
+        values, topic = [value for _, _, value in arguments(record)], stems(record.task)
+        for step, words in enumerate(said[1:]):
+            if any(find_copies(words, value) for value in values) or 2 * len(topic & stems(words)) > len(topic):
+                return step
+    return len(record.actions) - 1
+
+
+# Corruption
+
+
+@dataclass(frozen=True)
+class Corruption:
+    text: str
+    kind: Literal["removed", "inserted"]
+    words: str
+    step: int | None  # the first whose action needs the damaged word
+
+
+CONFLICTS = (
+    "both perfectly round and perfectly square",
+    "both brand-new and very old",
+    "both very heavy and weightless",
+    "both scalding hot and ice-cold",
+)
+
+
+def corruptions(record: Record, seed: object) -> list[Corruption]:
+    """The task with one slot removed, and with a conflict put into one: each where a rule makes the task impossible."""
+    (domain, _, slots), _, spans = parse(record.task)
+    if domain == "text":
+        if not (found := arguments(record)):
+            return []
+        step, _, value = min(found, key=lambda argument: chance(seed, *argument))
+        copies = find_copies(record.task, value)
+        return [removed(record.task, copies, step), inserted(record.task, copies[0][1], f"but not {value}", step)]
+    names, made = dict(slots), []
+    needed = {
+        "alfworld": list(names),
+        "scienceworld": [name for name in ("extreme", "trait", "object") if name in names][:1],
+        "webshop": [name for name in names if name not in ("product", "price")] or ["product"],
+    }[domain]
+    if needed:
+        slot = min(needed, key=lambda name: chance(seed, "removed", name))
+        copies = [(start, end) for start, end, name in spans if family(name) == slot]
+        made.append(removed(record.task, copies, first_need(record, slot)))
+    _, end, slot = next(span for span in spans if span[2] in ("object", "product", "mixture"))
+    conflict = CONFLICTS[chance(seed, "inserted") % len(CONFLICTS)]
+    if domain == "webshop":  # its product is a long phrase that seldom ends with the thing itself
+        end, conflict = len(record.task), f"the item must be {conflict}"
+    return [*made, inserted(record.task, end, conflict, first_need(record, slot))]
+
+
+def removed(task: str, copies: Sequence[tuple[int, int]], step: int | None) -> Corruption:
+    text = splice(task, ((start - task[:start].endswith(" "), end, "") for start, end in copies))
+    return Corruption(text.strip(), "removed", " ".join(dict.fromkeys(task[start:end] for start, end in copies)), step)
+
+
+def inserted(task: str, at: int, words: str, step: int | None) -> Corruption:
+    return Corruption(f"{task[:at]} ({words}){task[at:]}", "inserted", words, step)
+
+
+def first_need(record: Record, slot: str) -> int | None:
+    """The first step whose action the agent cannot choose without this slot."""
+    domain, kind, slots = goal(record.task)
+    value = dict(slots)[slot]
+    if domain == "alfworld":
+        return alfworld_step(record, slot)
+    if domain == "webshop":  # mostly the search, after which the history gives the word away
+        words = r"\W+".join(re.findall(r"\w+", value))
+        return record.first("search" if slot == "product" else rf".*\b{words}(?![\w'])")
+    names = "|".join(
+        re.escape(word) for word in (value, value.rsplit(" ", 1)[0])
+    )  # "unknown substance", less its letter
+    return record.first(rf"focus on (?!thermometer)|(pick up|move) ({names})\b" + "|pour|mix" * kind.startswith("mix"))
+
+
+def main() -> None:
+    from tpnll import cli, perturbations  # here, so that the rest of the file stands alone
+
+    cli.launch(perturbations.show, perturbations.Settings, __doc__)
+
+
+if __name__ == "__main__":
+    main()
