@@ -131,9 +131,9 @@ def patterns(domain: str, options: tuple[str, ...]) -> list[tuple[str, int, list
 
 @lru_cache(maxsize=65536)
 def parse(task: str) -> Parse:
-    options = tuple(dict.fromkeys(name.lower() for name in OPTION.findall(task)))[:6]
+    options = tuple(OPTION.findall(task.lower()))
     for domain in GRAMMARS:
-        if domain == "webshop" and "dollars" not in task[-20:].lower():
+        if domain == "webshop" and (len(options) > 6 or "dollars" not in task[-20:].lower()):
             continue  # its slots are free text, which is slow to rule out
         for kind, wording, names, pattern in patterns(domain, options if domain == "webshop" else ()):
             if match := pattern.fullmatch(task, len(lead(task))):
@@ -282,7 +282,7 @@ class Swap:
     replacement: str
     changed: str = "unknown"  # the slot
     decisive: int | None = None
-    right_action: str | None = None  # for the replacement at the decisive step, if just one is right
+    right_action: str | None = None  # what the replacement calls for in its place, where that is known
     checked: bool = False  # the two goals are known to conflict
     knowledge: tuple[str, str, str] | None = None  # a question, its right option and its wrong one
 
@@ -338,7 +338,7 @@ def scienceworld_ruling(record: Record, new: Goal, slot: str) -> Ruling:
         step = record.first(rf"(focus on|move .+ to) ({'|'.join(map(re.escape, boxes))}) box")
         if step is None:
             return NO_RULING
-        verb, colour = re.findall(r"(.*) (\S+) box", record.actions[step])[0]
+        verb, colour = re.findall(r"(.*) (\S+) box", record.actions[step], re.I)[0]
         other = boxes.get(colour.lower(), colour)
         if other == colour or not any(f"{other} box" in text for text in record.observations[: step + 1]):
             return NO_RULING
