@@ -60,6 +60,7 @@ def test_the_expert_wins(env, game):
 
 def test_a_game_plays_the_same_in_a_fresh_jvm_which_leaves_no_file_behind(env, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    env.reset(Game("boil/1", ""))  # two JVMs with the same past agree anyway
     fresh = scienceworld.Env()
     assert expert_episode(fresh, FIND) == expert_episode(env, FIND)
     fresh.close()
