@@ -146,7 +146,7 @@ class Expert:
     def __init__(self, task: str, admissible: Sequence[str]) -> None:
         parsed = goal(task)
         self.kind, slots = parsed.kind, dict(parsed.slots)
-        self.target, self.place = slots["object"], f"{slots.get('place')} 1"
+        self.target, self.place = slots.get("object", ""), f"{slots.get('place')} 1"
         self.receptacles = [command.removeprefix("go to ") for command in admissible if command.startswith("go to ")]
         self.seen: dict[str, list[str]] = {}  # what lies in each receptacle that it has looked into
         self.treated: set[str] = set()  # cleaned, heated or cooled, as the task asks
@@ -163,12 +163,15 @@ class Expert:
         elif verb == "move":
             self.held = ""
             self.seen.setdefault(names[1], []).append(names[0])
-        elif verb == self.kind:
+        elif verb == self.kind and verb in APPLIANCES:
             self.treated.add(names[0])
 
     def act(self, admissible: Sequence[str]) -> str:
         """The next step of the plan if it can be done from here, or else the way to where it can."""
+        if self.kind not in TASK_TYPES:
+            raise UserError("the expert reads only ALFWorld's own task wordings; play this game with another policy.")
         receptacle, action = self.plan()
+        # Receptacles may share a spot. There is no going from one to the other, so `examine` shows what it holds.
         wanted = (action, f"go to {receptacle}", f"open {receptacle}", f"examine {receptacle}")
         return next((command for command in wanted if command in admissible), "look")
 
@@ -184,6 +187,7 @@ class Expert:
         return self.place, f"move {self.held} to {self.place}"
 
     def find(self, type_: str, action: str) -> tuple[str, str]:
+        """The action on such a thing if one has been seen, or else the next receptacle to look into."""
         delivered = self.seen.get(self.place, []) if self.kind == "two" else []
         for receptacle, things in self.seen.items():
             for thing in things:

@@ -39,6 +39,7 @@ LAMP = "desklamp"
 
 @dataclass(frozen=True)
 class World:
+    room: int  # kitchens count from 1, living rooms from 201, bedrooms from 301 and bathrooms from 401
     kind: str
     task: str
     target: str
@@ -76,7 +77,7 @@ def search_order(receptacles: Iterable[str], thing: str) -> list[str]:
 
 
 def generate(split: str, number: int) -> World:
-    """The kinds take turns, so every prefix of a split is an even mix."""
+    """The kinds take turns, so every prefix of a split is an even mix. Test rooms are ALFRED's held-out ones."""
     rng = random.Random(f"{split} {number}")
     kind = KINDS[split][number % len(KINDS[split])]
     while True:
@@ -123,7 +124,7 @@ def furnish(room: int, kind: str, rng: random.Random) -> World | None:
         things += rng.sample(spare, min(len(spare), max(0, rng.choice(OBJECTS) - len(things))))
 
     slots = (("object", target),) if kind == "look" else (("object", target), ("place", place))
-    return World(kind, rng.choice(wordings(Goal("alfworld", kind, slots))), target, place, contents)
+    return World(room, kind, rng.choice(wordings(Goal("alfworld", kind, slots))), target, place, contents)
 
 
 def game_file(world: World) -> dict[str, str]:
