@@ -534,11 +534,9 @@ def corruptions(record: Record, seed: object) -> list[Corruption]:
         copies = find_copies(record.task, value)
         return [removed(record.task, copies, step), inserted(record.task, copies[0][1], f"but not {value}", step)]
     names, made = dict(slots), []
-    needed = {
-        "alfworld": list(names),
-        "scienceworld": [name for name in ("extreme", "trait", "object") if name in names][:1],
-        "webshop": [name for name in names if name not in ("product", "price")] or ["product"],
-    }[domain]
+    needed = [name for name in names if name not in ("product", "price")] or ["product"]
+    if domain == "scienceworld":  # a box or a room can be guessed
+        needed = [name for name in names if name in ("extreme", "trait")] or list(names.keys() & {"object"})
     if needed:
         slot = min(needed, key=lambda name: chance(seed, "removed", name))
         copies = [(start, end) for start, end, name in spans if family(name) == slot]

@@ -93,7 +93,7 @@ def test_probes_pass_back_unchanged_and_corrections_override(kitchen, tmp_path):
     rules = perturbations(episodes, episodes, [COOL], 3, None)
     assert rules[0].held_out_swap.right_action == "go to fridge 1"
     assert perturbations(episodes, episodes, [COOL], 4, write(tmp_path / "c.jsonl", *rows)) == rules
-    edit = {"episode": rows[0]["episode"], "swap": {"replacement": COOL, "decisive": 1}, "corruptions": []}
+    edit = {"episode": rows[0]["episode"], "swap": {"replacement": COOL, "decisive": 1.0}, "corruptions": []}
     assert perturbations(episodes, episodes, [COOL], 3, write(tmp_path / "c.jsonl", edit)) == [
         replace(rules[0], swap=perturb.Swap(COOL, decisive=1, checked=True), corruptions=[]),
         rules[1],

@@ -125,9 +125,8 @@ def perturbations(
 
 def latest(prompt: Sequence[Message]) -> Sequence[Message]:
     """The messages since the agent last spoke."""
-    return prompt[
-        max((i for i, message in enumerate(prompt, 1) if message.role in ("assistant", "system")), default=0) :
-    ]
+    starts = [i for i, message in enumerate(prompt, 1) if message.role in ("assistant", "system")]
+    return prompt[max(starts, default=0) :]
 
 
 def observed(message: Message) -> str:
@@ -164,17 +163,14 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
 
     def step(place: str, record: dict[str, Any], key: str, required: bool = False) -> int | None:
         value, steps = record.get(key), range(len(episode.steps))
-        if (required or value is not None) and (type(value) is not int or value not in steps):
+        if (required or value is not None) and (isinstance(value, bool) or value not in steps):
             raise UserError(f'{place}: "{key}" is {json.dumps(value)}. Give a step from 0 to {steps[-1]}.')
-        return value
+        return None if value is None else int(value)  # pandas writes 3.0
 
     def swap(place: str, record: Any) -> Swap:
         expect_keys(place, record, Swap)
-        replacement, checked, quiz = (
-            words(place, record, "replacement"),
-            record.get("checked", True),
-            record.get("knowledge"),
-        )
+        replacement = words(place, record, "replacement")
+        checked, quiz = record.get("checked", True), record.get("knowledge")
         if perturb.goal(replacement) == perturb.goal(episode.task):
             raise UserError(f"{place}: {replacement!r} has the same goal as its task. Give a task with another.")
         if not isinstance(checked, bool):
@@ -182,7 +178,8 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
         if quiz is not None and not (isinstance(quiz, list) and [type(part) for part in quiz] == [str] * 3):
             raise UserError(f'{place}: "knowledge" takes three strings: a question, its right option and a wrong one.')
         changed, right = optional(place, record, "changed") or "unknown", optional(place, record, "right_action")
-        return Swap(replacement, changed, step(place, record, "decisive"), right, checked, quiz and tuple(quiz))
+        knowledge = tuple(quiz) if quiz else None
+        return Swap(replacement, changed, step(place, record, "decisive"), right, checked, knowledge)
 
     def corruption(place: str, record: Any) -> Corruption:
         expect_keys(place, record, Corruption)
