@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -173,6 +174,19 @@ def test_episodes_leave_no_file_behind(env, tmp_path, monkeypatch):
     for game in others:
         play(env, game)
     assert held() == before
+
+
+def test_the_facts_of_earlier_games_are_freed(env):
+    def facts():
+        env.reset(first)
+        gc.collect()
+        return sum(type(thing).__name__ == "Proposition" for thing in gc.get_objects())
+
+    first, *others = env.games("test")[:5]
+    before = facts()
+    for game in others:
+        env.reset(game)
+    assert 0 < facts() <= before
 
 
 def test_the_expert_wins_official_games_of_every_kind(folder):

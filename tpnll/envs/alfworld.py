@@ -55,6 +55,7 @@ class Env:
             file = read_game(self.official / game.id / "game.tw-pddl")
         else:
             raise UserError(f"{game.id} is not a generated game; set ALFWORLD_DATA to the folder of official games.")
+        need("mementos.core", "alfworld")._memento_cache.clear()  # or the engine keeps the facts of every game for ever
         argv = sys.argv  # the planner overwrites it
         try:
             self.engine.load(file)
