@@ -1,0 +1,219 @@
+"""Many sequences as one token tree, in which each shared token is computed once. Needs only torch and transformers.
+
+    tree = TokenTree(sequences)
+    hidden = hidden_states(model, tree)      # [nodes, D]
+    hidden[tree.nodes[i]]                    # what sequence i gives by itself
+
+The nodes go through the model as one row with explicit positions, and an attention function lets each see only its
+ancestors. Sharing ends at the first token that differs: what follows a swapped task is computed in both branches.
+
+If you take this file:
+- The first call gives the model that attention function for good, because gradient checkpointing needs it again in
+  the backward pass. The model's ordinary calls then use eager attention if they did before, and otherwise SDPA.
+- Recurrent, convolutional and chunked layers would mix the branches. Such models warn, and get separate sequences.
+- Turn dropout off: a shared token has one dropout mask for all its sequences.
+"""
+
+import math
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two sequences have in common at their start."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:  # bisect, because comparing slices is far faster than a Python loop
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
+
+
+def tree_size(sequences: Sequence[list[int]]) -> int:
+    """How many nodes their tree would have."""
+    return sum(len(b) - shared_length(a, b) for a, b in pairwise([[], *sorted(sequences)]))
+
+
+class Attention(NamedTuple):
+    """One layer's attention. Everywhere, the Q queries are the last Q of the K keys' positions."""
+
+    layer: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    def mask(self, query: Tensor, key: Tensor) -> Tensor:
+        """bool [Q, K]: what each query sees."""
+        (q, k), window = (query.shape[2], key.shape[2]), self.window or key.shape[2]
+        return query.new_ones(q, k, dtype=torch.bool).tril_(k - q).triu_(k - q - window + 1)
+
+    def weights(self, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
+        """query [B, H, Q, d], key [B, Hkv, K, d] → fp32 [B, H, Q, K]."""
+        scores = (query @ key.repeat_interleave(query.shape[1] // key.shape[1], 1).mT).float() * self.scale
+        if self.softcap:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        return scores.masked_fill(~mask, -math.inf).softmax(-1)
+
+    def is_plain(self, keys: int) -> bool:
+        return not self.softcap and keys <= (self.window or keys)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """query [B, H, Q, d], key and value [B, Hkv, K, d] → [B, H, Q, d]."""
+        (q, k), groups = (query.shape[2], key.shape[2]), query.shape[1] // key.shape[1]
+        plain = mask is None and self.is_plain(k)
+        if self.softcap:
+            weights = self.weights(query, key, self.mask(query, key) if mask is None else mask)
+            return weights.to(value.dtype) @ value.repeat_interleave(groups, 1)
+        if not query.is_cpu and groups > 1:  # some GPU backends meet grouped heads with the quadratic fallback
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        sdpa = partial(F.scaled_dot_product_attention, scale=self.scale, enable_gqa=query.is_cpu)
+        if plain and query.is_cuda:
+            return sdpa(query.to(value.dtype), key.to(value.dtype), value, causal_lower_right(q, k))
+        if plain and k <= 2 * q:  # blank queries in front align is_causal, which then skips half the work
+            return sdpa(F.pad(query, (0, 0, k - q, 0)) if k > q else query, key, value, is_causal=True)[:, :, k - q :]
+        return sdpa(query, key, value, self.mask(query, key) if mask is None else mask)
+
+
+class Layout(Protocol):
+    """A row of tokens, and the rule for what each of them attends to."""
+
+    tokens: Tensor
+    positions: Tensor
+
+    def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """query [1, H, N, d], key and value [1, Hkv, N, d] → [1, H, N, d]."""
+
+
+class TokenTree:
+    """The trie of some sequences, depth first. Its nodes fall into runs, each of which ends in a leaf."""
+
+    def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
+        lists = [list(sequence) for sequence in sequences]
+        tokens: list[int] = []
+        positions: list[int] = []
+        paths: list[np.ndarray] = []
+        nodes: dict[int, Tensor] = {}
+        self.runs: list[int] = []  # how many nodes each run adds
+        previous, path = [], np.arange(0)  # type: list[int], np.ndarray
+        for i in sorted(range(len(lists)), key=lists.__getitem__):
+            shared = shared_length(previous, lists[i])
+            new = lists[i][shared:]
+            path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + len(new))])
+            if paths and shared == len(previous):
+                paths[-1], self.runs[-1] = path, self.runs[-1] + len(new)
+            else:
+                paths.append(path)
+                self.runs.append(len(new))
+            tokens += new
+            positions += range(shared, len(lists[i]))
+            previous, nodes[i] = lists[i], torch.from_numpy(path)
+        self.tokens, self.positions = torch.tensor(tokens), torch.tensor(positions)
+        self.paths = [torch.from_numpy(path) for path in paths]  # from the root to each run's leaf
+        self.nodes = [nodes[i] for i in range(len(lists))]  # the node of each token of each sequence
+
+    def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.paths[0].device != key.device:
+            self.paths = [path.to(key.device, non_blocking=True) for path in self.paths]
+
+        def run(query: Tensor, key: Tensor, value: Tensor, path: Tensor) -> Tensor:
+            return attention(query, key.index_select(2, path), value.index_select(2, path))
+
+        outputs = []
+        for queries, path in zip(query.split(self.runs, 2), self.paths, strict=True):
+            # Masks and copies of long prefixes are remade in the backward pass, so what is kept is linear in the nodes.
+            light = attention.is_plain(len(path)) and len(path) <= 2 * queries.shape[2]
+            call = run if light or not torch.is_grad_enabled() else partial(checkpoint, run, use_reentrant=False)
+            outputs.append(call(queries, key, value, path).transpose(1, 2))
+        return torch.cat(outputs, 1).transpose(1, 2)
+
+
+def hidden_states(model: Any, tree: TokenTree) -> Tensor:
+    """A Hugging Face causal model's final hidden state at each node, [nodes, D], from one pass of its backbone."""
+    return backbone(model, tree) if takes_layouts(model) else _separately(model, tree)
+
+
+def backbone(model: Any, layout: Layout) -> Tensor:
+    """[N, D], for a model that `takes_layouts`."""
+    return model.base_model(
+        input_ids=layout.tokens[None].to(model.device, non_blocking=True),
+        position_ids=layout.positions[None].to(model.device, non_blocking=True),
+        attention_mask=torch.zeros(1, 1, 1, 1, device=model.device),  # a 4D mask keeps the model from making an N×N one
+        use_cache=False,
+        layout=layout,
+    )[0][0]
+
+
+def _separately(model: Any, tree: TokenTree) -> Tensor:
+    """One row per leaf. In a causal model, padding on the right changes nothing before it."""
+    rows = torch.nn.utils.rnn.pad_sequence([tree.tokens[path.cpu()] for path in tree.paths], batch_first=True)
+    hidden = model.base_model(input_ids=rows.to(model.device), use_cache=False)[0]
+    return torch.cat([row[len(p) - n : len(p)] for row, p, n in zip(hidden, tree.paths, tree.runs, strict=True)])
+
+
+def takes_layouts(model: Any) -> bool:
+    """Whether our attention function can serve this model. The first call installs it and tries it."""
+    if not hasattr(model, "_takes_layouts"):
+        model._takes_layouts = _install(model)
+        if not model._takes_layouts:
+            warnings.warn(f"{type(model).__name__} cannot share prefixes, so each sequence runs alone.", stacklevel=2)
+    return model._takes_layouts
+
+
+@torch.no_grad()
+def _install(model: Any) -> bool:
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if not model.is_backend_compatible() or set(layer_types) - {"full_attention", "sliding_attention"}:
+        return False
+    before, modes = model.config._attn_implementation, [(module, module.training) for module in model.modules()]
+    tree = TokenTree([[5, 6, 7, 8, 9, 10], [5, 6, 11, 12], [13, 14, 15]])
+    expected = _separately(model.eval(), tree)
+    model.set_attn_implementation("tree_or_eager" if before == "eager" else "tree_or_sdpa")
+    try:
+        works = agrees(backbone(model, tree), expected)
+    except (NotImplementedError, TypeError):
+        works = False
+    if not works:
+        model.set_attn_implementation(before)
+    for module, training in modes:
+        module.training = training
+    return works
+
+
+def agrees(found: Tensor, expected: Tensor) -> bool:
+    """Equal but for rounding. A wrong computation misses by tens of percent."""
+    exact = expected.dtype == torch.float32 and not torch.is_autocast_enabled(expected.device.type)
+    return not (found.float() - expected.float()).norm() > (1e-2 if exact else 1e-1) * expected.float().norm()
+
+
+def _attention(
+    ordinary: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    source, layout = sys.modules[type(module).__module__], kwargs.pop("layout", None)
+    if layout is None:
+        function = source.eager_attention_forward if ordinary == "eager" else AttentionInterface()[ordinary]
+        return function(module, query, key, value, *args, **kwargs)
+    if any(kwargs.get(name) is not None for name in ("s_aux", "position_bias")):
+        raise NotImplementedError("attention sinks and position biases")
+    if "sliding_window" not in kwargs and hasattr(source, "create_sliding_window_causal_mask"):
+        layer_types = getattr(module.config, "layer_types", None)  # this model tells only its mask about the window
+        if not layer_types or layer_types[module.layer_idx] == "sliding_attention":
+            kwargs["sliding_window"] = module.config.sliding_window
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    attention = Attention(module.layer_idx, scale, kwargs.get("sliding_window"), kwargs.get("softcap"))
+    return layout.attend(attention, query, key, value).transpose(1, 2).contiguous(), None
+
+
+for _ordinary in ("eager", "sdpa"):
+    AttentionInterface.register(f"tree_or_{_ordinary}", partial(_attention, _ordinary))
+    AttentionMaskInterface.register(f"tree_or_{_ordinary}", AttentionMaskInterface()[_ordinary])

@@ -1,0 +1,127 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import ARCHITECTURES, flat_gradient, naive_nll, relative, tiny_model
+
+from tpnll.kernels import scorer
+from tpnll.kernels.scorer import paired_nll
+from tpnll.kernels.shared_prefix import TokenTree, hidden_states, takes_layouts
+from tpnll.train_sft import floor_loss
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+UNSHARED = {"lfm2", "bloom"}
+
+
+def steps(seed=0, episodes=2, length=3):
+    """Episodes with one system prompt, in which some replies reach the history changed."""
+    rng = random.Random(seed)
+
+    def text(low, high):
+        return [rng.randrange(97) for _ in range(rng.randint(low, high))]
+
+    system, found = text(6, 6), []
+    for _ in range(episodes):
+        task, replacement, history = text(2, 5), text(2, 5), []
+        for _ in range(length):
+            history, reply = history + text(1, 6), text(1, 5)
+            found.append((system + task + history, system + replacement + history, reply))
+            history = history + reply[rng.randint(0, 1) :]
+    return [list(column) for column in zip(*found, strict=True)]
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=8))
+def test_the_tree_has_one_node_for_each_distinct_prefix(sequences):
+    tree = TokenTree(sequences)
+    assert len(tree.tokens) == sum(tree.runs) == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
+    for sequence, nodes in zip(sequences, tree.nodes, strict=True):
+        assert tree.tokens[nodes].tolist() == sequence
+        assert tree.positions[nodes].tolist() == list(range(len(sequence)))
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot share prefixes", "ignore:.*is deprecated")
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "phimoe"])
+def test_both_branches_the_loss_and_the_gradient_equal_separate_passes(architecture, checkpointing):
+    vanilla, swapped, replies = steps()
+    plain, model = tiny_model(architecture, attention="eager").to(DEVICE), tiny_model(architecture).to(DEVICE)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+        for layer in model.modules():
+            layer.training = getattr(layer, "gradient_checkpointing", False) and architecture != "gpt2"
+    expected = [
+        torch.stack([naive_nll(plain, *step).mean() for step in zip(prompts, replies, strict=True)])
+        for prompts in (vanilla, swapped)
+    ]
+    reference = expected[0].detach(), expected[1].detach() * torch.tensor([2.0, 0.5] * 3, device=DEVICE)
+    hinge = ((reference[1] / (reference[0] + 1e-6)).log() - (expected[1] / (expected[0] + 1e-6)).log()).clamp(min=0)
+    assert (hinge > 0).sum() == 3
+    naive_loss = expected[0].mean() + hinge.mean()
+    found = paired_nll(model, vanilla, swapped, replies)
+    loss = found[0].mean() + floor_loss(*found, *reference).mean()
+    (loss + naive_loss).backward()
+    assert takes_layouts(model) == (architecture not in UNSHARED)
+    assert all((ours / theirs - 1).abs().max() < 1e-5 for ours, theirs in zip(found, expected, strict=True))
+    assert relative(loss, naive_loss) < 1e-5
+    assert relative(flat_gradient(model), flat_gradient(plain)) < 1e-5
+
+
+def test_a_window_that_only_the_mask_knows_is_kept():
+    vanilla, swapped, replies = steps()
+    model = tiny_model("phimoe")
+    expected = torch.stack([naive_nll(model, *step).mean() for step in zip(swapped, replies, strict=True)])
+    assert relative(paired_nll(model, vanilla, swapped, replies)[1], expected) < 1e-5 and takes_layouts(model)
+
+
+def test_a_model_that_cannot_share_says_so():
+    with pytest.warns(UserWarning, match="Lfm2ForCausalLM cannot share"):
+        paired_nll(tiny_model("lfm2"), *steps())
+
+
+def test_there_is_one_backbone_pass_and_one_kernel_launch(monkeypatch):
+    model, calls = tiny_model(), []
+    paired_nll(model, *steps())  # the first call also checks the model
+    model.model.register_forward_hook(lambda *_: calls.append("backbone"))
+    model.lm_head.register_forward_hook(lambda *_: calls.append("logits"))
+    token_nll = scorer.token_nll
+    monkeypatch.setattr(scorer, "token_nll", lambda *a, **k: calls.append("kernel") or token_nll(*a, **k))
+    paired_nll(model, *steps())
+    assert calls == ["backbone", "kernel"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_ordinary_calls_are_unchanged_afterwards(architecture):
+    model = tiny_model(architecture)
+    batch = {"input_ids": torch.arange(24).view(2, 12), "attention_mask": torch.tensor([[0] * 4 + [1] * 8, [1] * 12])}
+    before = model(**batch).logits
+    paired_nll(model, *steps())
+    assert torch.equal(model(**batch).logits, before)
+
+
+def test_an_unknown_head_is_refused():
+    model = tiny_model()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)
+    with pytest.raises(ValueError, match="makes its logits"):
+        paired_nll(model, *steps())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("growing", ["episodes", "length"])
+def test_what_is_kept_for_the_backward_pass_is_linear_in_the_tree(architecture, growing):
+    def bytes_per_node(size):
+        vanilla, swapped, replies = steps(**{growing: size})
+        tree = TokenTree([prompt + reply for prompt, reply in zip(vanilla + swapped, replies * 2, strict=True)])
+        kept = {}
+
+        def keep(tensor):
+            if tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter) and tensor.ndim > 2:
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            hidden = hidden_states(tiny_model(architecture), tree)
+        return sum(kept.values()) / len(hidden)
+
+    assert bytes_per_node(60) < 1.15 * bytes_per_node(6)
