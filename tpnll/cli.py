@@ -21,9 +21,7 @@ class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the mend."""
 
 
-def flag(
-    default: Any, help: str, *, low: float = -math.inf, high: float = math.inf, positional: bool = False
-) -> Any:
+def flag(default: Any, help: str, *, low: float = -math.inf, high: float = math.inf, positional: bool = False) -> Any:
     """Declare a field of a settings dataclass. Its annotation gives the flag's type; a tuple takes many values."""
     return dataclasses.field(default=default, metadata={"help": help, "range": (low, high), "positional": positional})
 
@@ -67,6 +65,8 @@ def launch(main: Callable[[T], int | None], settings: type[T], description: str 
     try:
         sys.exit(main(parse(settings, description)))
     except UserError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(5)  # if the first rank has the same to say, torchrun ends this one meanwhile
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
@@ -91,7 +91,7 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
-def progress(items: Iterable[T], what: str, total: int) -> Iterator[T]:
+def progress(items: Iterable[T], what: str, total: int, lines: bool = True) -> Iterator[T]:
     """A bar on a terminal, and elsewhere a plain line every half minute."""
     if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
         yield from tqdm(items, what, total, leave=False)
@@ -99,7 +99,7 @@ def progress(items: Iterable[T], what: str, total: int) -> Iterator[T]:
     last = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if time.monotonic() - last > 30:
+        if lines and time.monotonic() - last > 30:
             last = time.monotonic()
             say(f"{what}: {done}/{total}")
 

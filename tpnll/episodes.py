@@ -103,7 +103,9 @@ class Episode:
         """This episode with `edit` applied once to each message."""
         conversations = {id(step.conversation): step.conversation for step in self.steps}
         conversations = {key: tuple(map(edit, messages)) for key, messages in conversations.items()}
-        return replace(self, steps=tuple(replace(s, conversation=conversations[id(s.conversation)]) for s in self.steps))
+        return replace(
+            self, steps=tuple(replace(s, conversation=conversations[id(s.conversation)]) for s in self.steps)
+        )
 
     def with_task(self, task: str) -> "Episode":
         """The swap: `task` in the place of every copy, and nothing else changed."""

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 BUILT_IN = ("alfworld", "scienceworld", "webshop")
+DEMONSTRATIONS = Path(__file__).with_name("demonstrations.jsonl.gz")  # ALFWorld, without cool and two
+HELD_OUT_TASKS = Path(__file__).with_name("held_out_tasks.txt")  # the wordings of those
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,178 @@
+"""A model and its optimiser on one rank or many: whole or sharded, all weights or LoRA. Both trainers use it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint
+
+from tpnll import models, ranks, stopping
+from tpnll.cli import UserError, flag, need
+from tpnll.kernels.scorer import Scorer, Sequences, causal_model, reply_nll
+from tpnll.kernels.shared_prefix import tree_size
+from tpnll.prompts import Prompting
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Optimizing(Prompting):
+    lr: float | None = flag(None, "peak learning rate", low=0)
+    warmup: float = flag(0.05, "share of the updates over which the learning rate rises", low=0, high=1)
+    final_lr: float = flag(0.1, "share of --lr that is left at the end of its linear decay", low=0, high=1)
+    weight_decay: float = flag(0.0, "AdamW's weight decay, on matrices only", low=0)
+    max_grad_norm: float = flag(1.0, "the gradient is clipped to this norm; 0 turns that off", low=0)
+    micro_tokens: int = flag(4096, "tokens in a micro-batch, after sharing", low=1)
+    checkpointing: bool = flag(False, "gradient checkpointing always, not just past --micro-tokens")
+    lora_rank: int = flag(0, "train a LoRA adapter of this rank; 0 trains all weights", low=0)
+    fsdp: bool = flag(False, "shard weights, gradients and optimiser state over the ranks")
+
+
+def _layers(scorer: Scorer) -> list[Any]:
+    names = set(causal_model(scorer)._no_split_modules or ())
+    return [module for module in scorer.modules() if type(module).__name__.removeprefix("FSDP") in names]
+
+
+def shard(scorer: Scorer) -> None:
+    """Layer by layer, so that no device holds the whole model. The head stays with the root, which runs the kernel."""
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if ranks.has_bf16() else MixedPrecisionPolicy()
+    mesh = dist.init_device_mesh(ranks.device().type, (dist.get_world_size(),))
+    for module in [*_layers(scorer), scorer]:
+        fully_shard(module.float(), mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+
+
+class Model:
+    """A scorer on this rank's device. A reference gets the dtype and the code path of the model that trains."""
+
+    def __init__(self, source: models.Source, settings: Optimizing, trainable: bool = False) -> None:
+        self.settings, self.sharded = settings, settings.fsdp and ranks.WORLD > 1
+        small = torch.bfloat16 if settings.lora_rank and ranks.has_bf16() else torch.float32
+        model = models.load(source, "auto" if self.sharded and not source.adapter else small)
+        self.network = _trainable(model, source, settings) if trainable else model.requires_grad_(False)
+        self.scorer = Scorer(self.network).eval()
+        if self.sharded:
+            shard(self.scorer)
+        self.scorer.to(ranks.device())
+        self.checkpointing = False
+        for layer in _layers(self.scorer):
+            layer.forward = partial(self._layer, layer.forward)
+
+    def _layer(self, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Checkpointing by the micro-batch. The one in transformers needs training mode, and with it dropout."""
+        if self.checkpointing and torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)
+
+    def nll(self, prompts: Sequences, replies: Sequences, temperature: float = 1.0) -> list[Tensor]:
+        """Each reply's token NLLs. A micro-batch that could not be cut down to size is checkpointed."""
+        size = tree_size([[*prompt, *reply] for prompt, reply in zip(prompts, replies, strict=True)])
+        self.checkpointing = self.settings.checkpointing or size > self.settings.micro_tokens
+        with ranks.autocast():
+            return reply_nll(self.scorer, prompts, replies, temperature)
+
+    def in_step(self, micro_batches: Sequence[T]) -> Iterator[T]:
+        """Yield this rank's micro-batches, a pass each. Sharded ranks must make equally many, so blanks follow."""
+        passes = max(ranks.gather(len(micro_batches))) if self.sharded else len(micro_batches)
+        for i in range(passes):
+            if i < len(micro_batches) and not stopping.requested():
+                yield micro_batches[i]
+            elif self.sharded:
+                blank = self.nll([[0]], [[0]])[0].sum() * 0
+                self.scorer.tokens -= 1
+                if blank.requires_grad:
+                    blank.backward()
+        stopping.check()
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights, gathered one at a time. Every rank must run through them."""
+        for name, weight in self.network.named_parameters():
+            if weight.requires_grad:
+                yield name, (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
+
+
+def _trainable(model: Any, source: models.Source, settings: Optimizing) -> Any:
+    if not settings.lora_rank:
+        return (model.merge_and_unload() if source.adapter else model).requires_grad_()
+    if source.adapter:
+        if (rank := model.active_peft_config.r) != settings.lora_rank:
+            raise UserError(f"{source.name} is an adapter of rank {rank}. Give --lora-rank {rank}, or 0 to merge it.")
+        return model
+    peft = need("peft", "lora")
+    torch.manual_seed(settings.seed)  # every rank starts from the same adapter
+    options = {"r": settings.lora_rank, "lora_alpha": 2 * settings.lora_rank, "target_modules": "all-linear"}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+
+class Optimizer:
+    """AdamW with warm-up, linear decay and clipping, on the sum of the ranks' gradients."""
+
+    def __init__(self, model: Model, updates: int) -> None:
+        self.model, self.lr, self.updates, self.settings = model, model.settings.lr or 0.0, updates, model.settings
+        self.weights = {name: weight for name, weight in model.network.named_parameters() if weight.requires_grad}
+        groups = [
+            {
+                "params": [weight for weight in self.weights.values() if (weight.ndim > 1) == decays],
+                "weight_decay": decay,
+            }
+            for decays, decay in ((True, self.settings.weight_decay), (False, 0.0))
+        ]
+        self.adamw = torch.optim.AdamW(groups, self.lr, betas=(0.9, 0.95), fused=True)
+
+    def learning_rate(self, update: int) -> float:
+        warmup = math.ceil(self.settings.warmup * self.updates)
+        decayed = (update - warmup) / max(1, self.updates - warmup)
+        return self.lr * (update / warmup if update < warmup else 1 - (1 - self.settings.final_lr) * decayed)
+
+    def step(self, update: int, loss: float) -> dict[str, Any]:
+        """Apply the gradients, unless they or the loss are not finite."""
+        for weight in self.weights.values():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        gradients = [weight.grad for weight in self.weights.values()]
+        if self.model.sharded:
+            torch._foreach_mul_(gradients, ranks.WORLD)  # FSDP took the mean
+        elif ranks.WORLD > 1:  # once per update and without DDP, so that ranks may make unequal numbers of passes
+            for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+                work.wait()
+        norm: Any = torch.nn.utils.clip_grad_norm_(self.weights.values(), self.settings.max_grad_norm or math.inf)
+        norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
+        finite = math.isfinite(norm) and math.isfinite(loss)
+        for group in self.adamw.param_groups:
+            group["lr"] = self.learning_rate(update)
+        if finite:
+            self.adamw.step()
+        self.adamw.zero_grad()
+        return {"lr": self.learning_rate(update), "grad_norm": norm, "skipped": not finite}
+
+    def save(self, folder: Path) -> None:
+        """Each rank's rows of each moment. As safetensors, because torch's distributed checkpoints hold a pickle."""
+        if self.model.sharded or ranks.RANK == 0:
+            state = {
+                f"{key}/{name}": value.to_local() if isinstance(value, DTensor) else value
+                for name, weight in self.weights.items()
+                for key, value in self.adamw.state[weight].items()
+            }
+            folder.mkdir(exist_ok=True)
+            save_file(state, folder / f"rank-{ranks.RANK:05}.safetensors")
+
+    def restore(self, folder: Path) -> None:
+        """Load what `save` wrote, at any world size."""
+        with ExitStack() as stack:
+            files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("rank-*"))]
+            for entry in files[0].keys():  # noqa: SIM118 (not a dict)
+                key, name = entry.split("/", 1)
+                weight, parts = self.weights[name], [file.get_tensor(entry) for file in files]
+                value = (parts[0].clone() if key == "step" else torch.cat(parts).view(weight.shape)).to(weight.device)
+                if isinstance(weight, DTensor) and key != "step":
+                    value = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
+                self.adamw.state[weight][key] = value

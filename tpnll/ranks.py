@@ -1,0 +1,76 @@
+"""The processes of a torchrun job, and this one's device. Without torchrun there is one rank."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tpnll.cli import UserError
+
+T = TypeVar("T")
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+@cache
+def device() -> torch.device:
+    """CUDA, MPS or the CPU. The first call joins the other ranks."""
+    if torch.cuda.is_available():
+        chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if chosen.index >= torch.cuda.device_count():
+            raise UserError(f"There are only {torch.cuda.device_count()} GPUs here. Lower --nproc-per-node.")
+        torch.cuda.set_device(chosen)
+    else:
+        chosen = torch.device("mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu")
+    if WORLD > 1:
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(minutes=30)
+        )
+        atexit.register(dist.destroy_process_group)
+    return chosen
+
+
+def has_bf16() -> bool:
+    return device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def autocast() -> torch.autocast:
+    return torch.autocast(device().type, torch.bfloat16, enabled=has_bf16())
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [value] * WORLD
+    if WORLD > 1:
+        device()
+        dist.all_gather_object(values, value)
+    return values
+
+
+def total(**values: float) -> dict[str, float]:
+    """Sums over the ranks."""
+    gathered = gather(values)
+    return {name: sum(one.get(name, 0) for one in gathered) for name in set().union(*gathered)}
+
+
+def share(items: Sequence[T], size: Callable[[T], float] = lambda _: 0) -> list[T]:
+    """This rank's part. The items are dealt out largest first, there and back."""
+    ordered = sorted(items, key=size, reverse=True) if WORLD > 1 else items
+    return [item for i, item in enumerate(ordered) if RANK in (i % (2 * WORLD), 2 * WORLD - 1 - i % (2 * WORLD))]
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """A barrier, at which one rank's UserError becomes everyone's."""
+    failure = None
+    try:
+        yield
+    except UserError as error:
+        failure = str(error)
+    if failure := next(filter(None, gather(failure)), None):
+        raise UserError(failure)

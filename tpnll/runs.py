@@ -1,0 +1,275 @@
+"""The run folder: its settings, metrics and checkpoints, and how a run stops and resumes."""
+
+import fcntl
+import json
+import math
+import os
+import resource
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+import tpnll
+from tpnll import models, ranks, stopping
+from tpnll.cli import UserError, flag, need, option, progress, say, warn
+from tpnll.parallel import Model, Optimizer, Optimizing
+
+# A resumed run may change these: they leave its result alone, or the hashes stand for them.
+FREE = {
+    *("out", "resume", "save_every", "eval_every", "keep", "tensorboard", "fsdp", "micro_tokens", "checkpointing"),
+    *("data", "pool", "pairs", "dry_run", "workers", "timeout"),
+}
+
+
+@dataclass(frozen=True)
+class Training(Optimizing):
+    """The flags that both trainers have."""
+
+    out: str = flag("ckpt", "the run folder")
+    resume: bool = flag(False, "go on with the run in --out, or start it if there is none")
+    save_every: int | None = flag(None, "updates between checkpoints (default: a third of the run, at most 200)", low=1)
+    keep: int | None = flag(None, "keep only this many of the newest checkpoints (default: all)", low=1)
+    eval_every: int | None = flag(None, "updates between held-out scores (default: --save-every)", low=1)
+    tensorboard: bool = flag(False, "also write the metrics for TensorBoard, under --out")
+
+
+@contextmanager
+def open_run(settings: Training, source: models.Source, updates: int, hashes: dict[str, str]) -> Iterator["Run"]:
+    """Hold the run folder. A signal saves the last whole update, and other faults name their mend."""
+    with ExitStack() as stack:
+        with ranks.together():
+            if ranks.RANK == 0:
+                _claim(Path(settings.out), settings, source, hashes, stack)
+        run = Run(settings, source, updates)
+        stack.enter_context(stopping.deferred())
+        if settings.tensorboard and ranks.RANK == 0:
+            writer = need("torch.utils.tensorboard", "tensorboard").SummaryWriter
+            run.board = stack.enter_context(writer(run.folder / "tensorboard", purge_step=run.done + 1))
+        try:
+            yield run
+        except stopping.Stopped:
+            run.save()
+            say(f"Stopped after update {run.done}. Run the same command with --resume to go on.")
+            raise
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "allocate memory")):
+                raise UserError(
+                    f"Out of memory. Lower --micro-tokens (now {settings.micro_tokens}) and add --resume. If the "
+                    "weights themselves do not fit, use --lora-rank, or --fsdp on more ranks."
+                ) from error
+            raise
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error}. Earlier checkpoints are whole. Make room, and add --resume."
+        ) from error
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file that is never seen in part."""
+    draft = path.with_name(f".{path.name}.{ranks.RANK}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8")
+    _sync(draft)
+    draft.replace(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _claim(folder: Path, settings: Training, source: models.Source, hashes: dict[str, str], stack: ExitStack) -> None:
+    """Lock the folder, check that it is new or this run's, and clear away what came after its last checkpoint."""
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            fcntl.flock(stack.enter_context((folder / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another run is writing to {folder}. Stop it, or choose another --out.") from None
+        now = asdict(settings) | {"model": source.name}
+        if (folder / "run.json").exists():
+            if not settings.resume:
+                raise UserError(f"{folder} holds a run. Add --resume to go on with it, or choose another --out.")
+            before = models.read_json(folder / "run.json")
+            changed = [
+                f"{option(name)} was {value} and is {now.get(name)}"
+                for name, value in before["settings"].items()
+                if name not in FREE and value != now.get(name)
+            ] or [f"the {name} changed" for name, value in before["hashes"].items() if value != hashes.get(name)][:1]
+            if changed:
+                raise UserError(f"Cannot resume {folder}: {'; '.join(changed)}. Undo that, or choose another --out.")
+        elif models.checkpoints(folder) or (folder / "metrics.jsonl").exists():
+            raise UserError(f"{folder} holds checkpoints or metrics, but no run.json. Choose another --out.")
+        versions = {"tpnll": tpnll.__version__} | {name: version(name) for name in ("torch", "transformers")}
+        record = {"format": models.FORMAT, "settings": now, "hashes": hashes, "versions": versions}
+        write_whole(folder / "run.json", json.dumps(record, indent=2) + "\n")
+        for draft in folder.glob(".step-*"):
+            shutil.rmtree(draft)
+        done = _done(folder)
+        for path in (folder / name for name in ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl")):
+            if path.exists():
+                write_whole(path, "".join(line for step, line in _lines(path) if step <= done))
+
+
+def _done(folder: Path) -> int:
+    return max((int(path.name[5:]) for path in models.checkpoints(folder)), default=0)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """A log's lines with their steps. A line without its newline was cut short by a kill."""
+    for number, line in enumerate(path.read_text().splitlines(keepends=True) if path.exists() else [], 1):
+        try:
+            if line.endswith("\n"):
+                yield json.loads(line)["step"], line
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} line {number} is damaged. Delete that line, and resume.") from error
+
+
+class Run:
+    def __init__(self, settings: Training, source: models.Source, updates: int) -> None:
+        self.settings, self.source, self.total, self.folder = settings, source, updates, Path(settings.out)
+        self.save_every = settings.save_every or min(200, math.ceil(updates / 3))
+        self.done = self.saved = _done(self.folder)
+        self.evaluated = {step for step, _ in _lines(self.folder / "eval.jsonl")}
+        self.board: Any = None
+        self.skips = 0
+
+    def is_finished(self, evaluates: bool) -> bool:
+        finished = self.done == self.total and (self.done in self.evaluated or not evaluates)
+        if finished:
+            say(f"{self.folder} has all its {self.total} updates. Nothing is left to do.")
+        return finished
+
+    def start(self) -> tuple[Model, Optimizer]:
+        """The model and its optimiser, as the last checkpoint left them."""
+        latest = self.folder / f"step-{self.done:06}"
+        source = models.locate(str(latest), self.settings) if self.done else self.source
+        self.model = Model(source, self.settings, trainable=True)
+        self.optimizer = Optimizer(self.model, self.total)
+        if self.done:
+            try:
+                self.optimizer.restore(latest / "optimizer")
+            except (IndexError, KeyError, RuntimeError, SafetensorError) as error:
+                raise UserError(
+                    f"{latest}/optimizer is missing or damaged ({error}). Start a new run with --model {latest}."
+                ) from error
+            say(f"Resuming after update {self.done}.")
+        else:
+            self._write_checkpoint()
+        return self.model, self.optimizer
+
+    def updates(self, evaluate: Callable[[], dict[str, Any]] | None) -> Iterator[int]:
+        """Yield the numbers of the updates that are left. Between them, save and evaluate."""
+        self.first, self.seconds = self.done, 0.0
+        self._evaluate(evaluate)
+        for update in progress(range(self.done + 1, self.total + 1), "training", self.total - self.done, lines=False):
+            self.started, self.model.scorer.tokens = time.perf_counter(), 0
+            yield update
+            self.done = update
+            if update % self.save_every == 0 or update == self.total:
+                self.save()
+            if self.skips >= 3:
+                raise UserError("Three updates in a row were not finite. Start again with a lower --lr.")
+            self._evaluate(evaluate)
+        say(f"Done: {self.folder / f'step-{self.done:06}'}")
+
+    def _evaluate(self, evaluate: Callable[[], dict[str, Any]] | None) -> None:
+        due = self.done % (self.settings.eval_every or self.save_every) == 0 or self.done == self.total
+        if evaluate and due and self.done not in self.evaluated:
+            scores = evaluate()
+            self.append("eval", {"step": self.done} | scores)
+            say(f"held out, after update {self.done}: {_brief(scores)}")
+
+    def log(self, metrics: dict[str, Any], outcome: dict[str, Any]) -> None:
+        """Record the update in hand: what was measured before it, and what the optimiser did."""
+        update, seconds = self.done + 1, time.perf_counter() - self.started
+        tokens, memory = zip(*ranks.gather((self.model.scorer.tokens, peak_memory())), strict=True)
+        self.seconds += seconds
+        self.skips = self.skips + 1 if outcome.get("skipped") else 0
+        if self.skips:
+            warn(f"The loss or the gradient of update {update} is not finite, so the weights stay as they were.")
+        cost = {"tokens": sum(tokens), "seconds": seconds, "peak_gb": max(memory)}
+        self.append("metrics", {"step": update} | metrics | outcome | cost)
+        left = timedelta(seconds=round(self.seconds / (update - self.first) * (self.total - update)))
+        speed = f"{sum(tokens) / seconds:.0f} tokens/s  {max(memory):.1f} GB  {left} left"
+        say(f"{update}/{self.total}  {_brief(metrics)}  {speed}")
+
+    def append(self, log: str, record: dict[str, Any]) -> None:
+        if ranks.RANK == 0:
+            record = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
+            with _writing(self.folder), (self.folder / f"{log}.jsonl").open("a") as file:
+                file.write(json.dumps(record) + "\n")
+            for name, value in record.items():
+                if self.board and isinstance(value, int | float) and name != "step" and log != "rollouts":
+                    self.board.add_scalar(f"{log}/{name}", value, record["step"])
+
+    def save(self) -> None:
+        if self.done > self.saved:
+            self._write_checkpoint()
+            self.saved = self.done
+
+    def _write_checkpoint(self) -> None:
+        """Write a hidden folder, then rename it. What it makes needless goes only after that."""
+        final, draft = self.folder / f"step-{self.done:06}", self.folder / f".step-{self.done:06}"
+        note: dict[str, Any] = {"format": models.FORMAT, "style": asdict(self.source.style)}
+        weights = {}
+        if self.done:
+            weights = {name: weight.cpu() for name, weight in self.model.whole_weights() if ranks.RANK == 0}
+        else:
+            note |= {"weights": self.source.weights, "adapter": self.source.adapter}
+        try:
+            with ranks.together(), _writing(self.folder):
+                draft.mkdir(exist_ok=True)
+                if self.done:
+                    self.optimizer.save(draft / "optimizer")
+                if ranks.RANK == 0:
+                    if self.done:
+                        self.model.network.save_pretrained(draft, state_dict=weights)
+                    self.source.template.tokenizer.save_pretrained(draft)
+                    (draft / models.NOTE).write_text(json.dumps(note, indent=2) + "\n")
+            with ranks.together(), _writing(self.folder):
+                if ranks.RANK == 0 and not final.exists():
+                    for path in [*draft.rglob("*"), *self.folder.glob("*.jsonl")]:
+                        _sync(path)
+                    draft.rename(final)
+                    _sync(self.folder)
+                    self._prune()
+        finally:
+            if ranks.RANK == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _prune(self) -> None:
+        trained = [path for path in models.checkpoints(self.folder) if int(path.name[5:])]
+        for path in trained[:-1]:
+            shutil.rmtree(path / "optimizer", ignore_errors=True)
+        for path in trained[: -self.settings.keep] if self.settings.keep else []:
+            shutil.rmtree(path.rename(path.with_name(f".{path.name}")))
+
+
+def peak_memory() -> float:
+    """In GB: the GPU's if there is one, else this process's."""
+    if ranks.device().type == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def _brief(metrics: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float))
