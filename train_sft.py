@@ -34,7 +34,7 @@ class Settings(Training, Data):
     lam: float = flag(0.1, "λ, the floor's weight; 0 is plain SFT", low=0)
     eps: float = flag(1e-6, "ε in ρ's denominator", low=1e-30)
     ref: str | None = flag(None, "the reference (default: --model)")
-    lr: float | None = flag(None, "peak learning rate (default: 2e-4 with LoRA or the default model, else 1e-5)", low=0)
+    lr: float | None = flag(None, "peak learning rate (default: 1e-5; 2e-4 with LoRA or under 1,024 wide)", low=0)
     dry_run: bool = flag(False, "show what the run would learn from, and stop")
 
 
@@ -82,7 +82,7 @@ def main(settings: Settings) -> None:
     if settings.dry_run:
         return preview(plan, source, settings.micro_tokens)
     if settings.lr is None:
-        settings = replace(settings, lr=2e-4 if settings.lora_rank or settings.model == models.DEFAULT_MODEL else 1e-5)
+        settings = replace(settings, lr=2e-4 if settings.lora_rank or source.width < 1024 else 1e-5)
     source, batches, hashes = plan.survey(source, settings.max_new_tokens)  # the last batch is held out
     hashes["model"] = models.fingerprint(source)
     if reference:

@@ -1,7 +1,19 @@
 """Tiny random models of real architectures, and the naive computations that the fast ones must equal."""
 
+import json
+import random
+from functools import cache
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.trainers import BpeTrainer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 SIZES = dict(  # noqa: C408
     hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
@@ -46,3 +58,57 @@ def flat_gradient(model):
 
 def relative(found, expected):
     return ((found.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def kitchen_records(count=6, seed=0):
+    """Short episodes of uneven length, with ALFWorld's tasks."""
+    rng, records = random.Random(seed), []
+    for i in range(count):
+        thing, place = ["egg", "apple", "mug", "potato", "plate"][i % 5], rng.choice(["shelf", "countertop"])
+        verb, appliance = [("heat", "microwave"), ("clean", "sinkbasin")][i % 2]
+        room = "You are in the middle of a room. You see a fridge 1, a microwave 1, a sinkbasin 1, and a table 1."
+        steps = [("look", "You see nothing.")] * rng.randrange(3) + [
+            ("go to table 1", f"On the table 1, you see a {thing} 1."),
+            (f"take {thing} 1 from table 1", f"You pick up the {thing} 1."),
+            (f"go to {appliance} 1", f"You arrive at {appliance} 1."),
+        ]
+        turns = [
+            ("system", "Be a robot."),
+            ("user", f"{room}\nYour task is to: {verb} some {thing} and put it in {place}."),
+        ]
+        for action, observation in steps:
+            turns += [
+                ("assistant", f"<think>I need the {thing}.</think>\n<action>{action}</action>"),
+                ("user", observation),
+            ]
+        records.append({"messages": [{"role": role, "content": content} for role, content in turns]})
+    return records
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+@cache
+def _trained_tokenizer(size):
+    tokenizer = Tokenizer(BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    specials, alphabet = ["<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    text = [f"{m['role']}\n{m['content']}" for record in kitchen_records(20) for m in record["messages"]]
+    trainer = BpeTrainer(vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([*text, *["open red blue green door"] * 20], trainer)
+    return tokenizer.to_str()
+
+
+def tiny_tokenizer(template=CHATML, size=420):
+    backend = Tokenizer.from_str(_trained_tokenizer(size))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
+
+
+def save_tiny(folder, architecture="llama", seed=0, tokenizer=None, **overrides):
+    """A model folder, as --model takes it."""
+    tokenizer = tokenizer or tiny_tokenizer()
+    tiny_model(architecture, seed, len(tokenizer), **overrides).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

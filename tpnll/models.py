@@ -37,6 +37,7 @@ class Source:
     adapter: str | None
     style: Style
     template: Template
+    width: int
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -99,7 +100,8 @@ def locate(name: str, flags: Prompting) -> Source:
             is_file = Path(other).is_file() or other.endswith(".jinja")
             with _loading(other):
                 tokenizer.chat_template = read_text(other) if is_file else _tokenizer(other).chat_template
-        return Source(name, weights, adapter, style, Template(tokenizer, name, context, style.template_kwargs))
+        template = Template(tokenizer, name, context, style.template_kwargs)
+        return Source(name, weights, adapter, style, template, config.hidden_size)
 
 
 def _tokenizer(name: str) -> Any:

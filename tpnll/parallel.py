@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,7 +64,7 @@ class Model:
         if self.sharded:
             shard(self.scorer)
         self.scorer.to(ranks.device())
-        self.checkpointing = False
+        self.source, self.checkpointing = source, False
         for layer in _layers(self.scorer):
             layer.forward = partial(self._layer, layer.forward)
 
@@ -100,6 +100,19 @@ class Model:
             if weight.requires_grad:
                 yield name, (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
 
+    def sampler(self) -> Any:
+        """The model to generate with. Sharded ranks could do so only in lockstep, so each fills a frozen copy."""
+        if not self.sharded:
+            return self.network
+        for name, weight in self.whole_weights():
+            self._copy.get_parameter(name).copy_(weight)
+        return self._copy
+
+    @cached_property
+    def _copy(self) -> Any:
+        model = models.load(self.source, torch.bfloat16 if ranks.has_bf16() else torch.float32)
+        return _trainable(model, self.source, self.settings).requires_grad_(False).eval().to(ranks.device())
+
 
 def _trainable(model: Any, source: models.Source, settings: Optimizing) -> Any:
     if not settings.lora_rank:
@@ -134,7 +147,7 @@ class Optimizer:
         decayed = (update - warmup) / max(1, self.updates - warmup)
         return self.lr * (update / warmup if update < warmup else 1 - (1 - self.settings.final_lr) * decayed)
 
-    def step(self, update: int, loss: float) -> dict[str, Any]:
+    def step(self, update: int, loss: float, apply: bool = True) -> dict[str, Any]:
         """Apply the gradients, unless they or the loss are not finite."""
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -149,7 +162,7 @@ class Optimizer:
         finite = math.isfinite(norm) and math.isfinite(loss)
         for group in self.adamw.param_groups:
             group["lr"] = self.learning_rate(update)
-        if finite:
+        if finite and apply:
             self.adamw.step()
         self.adamw.zero_grad()
         return {"lr": self.learning_rate(update), "grad_norm": norm, "skipped": not finite}

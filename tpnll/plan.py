@@ -77,8 +77,8 @@ class Plan:
             warn(f"--batch-size {self.settings.batch_size} leaves some of the {ranks.WORLD} ranks idle.")
         batches = [*map(self.draws, self.order), self.draws([(0, i) for i in self.held_out], swaps=True)]
         hashes = {
-            "data (--data)": _digest(map(_content, self.episodes)),
-            "replacements (--pool, --pairs)": _digest(draw.replacement for batch in batches for draw in batch),
+            "data (--data)": digest(map(_content, self.episodes)),
+            "replacements (--pool, --pairs)": digest(draw.replacement for batch in batches for draw in batch),
         }
         batches = [ranks.share(batch, lambda draw: len(draw.episode.steps)) for batch in batches]
         counts, longest = Counter[str](), 0
@@ -109,8 +109,8 @@ def _content(episode: Episode) -> list[Any]:
     return [messages, [step.index for step in episode.steps], episode.steps[0].tools]
 
 
-def _digest(values: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
+def digest(values: Iterable[Any]) -> str:
+    hashed = hashlib.sha256()
     for value in values:
-        digest.update(json.dumps(value).encode())
-    return digest.hexdigest()
+        hashed.update(json.dumps(value).encode())
+    return hashed.hexdigest()

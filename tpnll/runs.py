@@ -22,12 +22,13 @@ from safetensors import SafetensorError
 import tpnll
 from tpnll import models, ranks, stopping
 from tpnll.cli import UserError, flag, need, option, progress, say, warn
+from tpnll.envs import BUILT_IN
 from tpnll.parallel import Model, Optimizer, Optimizing
 
 # A resumed run may change these: they leave its result alone, or the hashes stand for them.
 FREE = {
     *("out", "resume", "save_every", "eval_every", "keep", "tensorboard", "fsdp", "micro_tokens", "checkpointing"),
-    *("data", "pool", "pairs", "dry_run", "workers", "timeout"),
+    *("data", "pool", "pairs", "dry_run", "timeout"),
 }
 
 
@@ -44,13 +45,18 @@ class Training(Optimizing):
 
 
 @contextmanager
-def open_run(settings: Training, source: models.Source, updates: int, hashes: dict[str, str]) -> Iterator["Run"]:
-    """Hold the run folder. A signal saves the last whole update, and other faults name their mend."""
+def open_run(
+    settings: Training, source: models.Source, updates: int, hashes: dict[str, str], stride: int = 1
+) -> Iterator["Run"]:
+    """Hold the run folder. A signal saves the last whole update, and other faults name their mend.
+
+    A run can be saved only every `stride` updates, where one batch serves that many.
+    """
     with ExitStack() as stack:
         with ranks.together():
             if ranks.RANK == 0:
                 _claim(Path(settings.out), settings, source, hashes, stack)
-        run = Run(settings, source, updates)
+        run = Run(settings, source, updates, stride)
         stack.enter_context(stopping.deferred())
         if settings.tensorboard and ranks.RANK == 0:
             writer = need("torch.utils.tensorboard", "tensorboard").SummaryWriter
@@ -105,6 +111,12 @@ def _claim(folder: Path, settings: Training, source: models.Source, hashes: dict
         except BlockingIOError:
             raise UserError(f"Another run is writing to {folder}. Stop it, or choose another --out.") from None
         now = asdict(settings) | {"model": source.name}
+        for name in {"data", "env"} & now.keys():  # the diagnosis may run from another folder
+            now[name] = (
+                str(Path(now[name]).resolve())
+                if now[name] and Path(now[name]).exists() and now[name] not in BUILT_IN
+                else now[name]
+            )
         if (folder / "run.json").exists():
             if not settings.resume:
                 raise UserError(f"{folder} holds a run. Add --resume to go on with it, or choose another --out.")
@@ -144,9 +156,10 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 class Run:
-    def __init__(self, settings: Training, source: models.Source, updates: int) -> None:
+    def __init__(self, settings: Training, source: models.Source, updates: int, stride: int) -> None:
         self.settings, self.source, self.total, self.folder = settings, source, updates, Path(settings.out)
-        self.save_every = settings.save_every or min(200, math.ceil(updates / 3))
+        self.stride, wanted = stride, settings.save_every or min(200, math.ceil(updates / 3))
+        self.save_every = math.ceil(wanted / stride) * stride
         self.done = self.saved = _done(self.folder)
         self.evaluated = {step for step, _ in _lines(self.folder / "eval.jsonl")}
         self.board: Any = None
@@ -183,7 +196,7 @@ class Run:
         for update in progress(range(self.done + 1, self.total + 1), "training", self.total - self.done, lines=False):
             self.started, self.model.scorer.tokens = time.perf_counter(), 0
             yield update
-            self.done = update
+            self.done, stopping.postponed = update, update % self.stride > 0 and update < self.total
             if update % self.save_every == 0 or update == self.total:
                 self.save()
             if self.skips >= 3:

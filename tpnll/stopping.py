@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from tpnll import ranks
 
 _received: list[int] = []
+postponed = False  # set while the weights are in a state that a checkpoint could not resume from
 
 
 class Stopped(SystemExit):
@@ -27,9 +28,9 @@ def deferred() -> Iterator[None]:
 
 def requested() -> bool:
     """Whether this rank may drop what it is doing, because the next `check` will stop."""
-    return bool(_received)
+    return bool(_received) and not postponed
 
 
 def check() -> None:
-    if number := max(ranks.gather(max(_received, default=0))):
+    if number := max(ranks.gather(_received[0] if requested() else 0)):
         raise Stopped(128 + number)

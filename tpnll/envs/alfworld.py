@@ -23,10 +23,10 @@ class Env:
         "You are a household robot. Commands: go to R, open R, take O from R, move O to R, "
         "clean O with R, heat O with R, cool O with R, use O."
     )
-    max_steps = 50
 
     def __init__(self) -> None:
         self.official = official_folder()
+        self.max_steps = 50 if self.official else 20  # a generated room has only a few places to look
 
     def describe(self) -> str:
         if self.official:
