@@ -12,17 +12,7 @@ from tpnll.cli import UserError
 from tpnll.episodes import Message, ToolCall, agent_turn
 from tpnll.records import parse_json
 
-CONVERSATION = (
-    "messages",
-    "conversations",
-    "conversation",
-    "traj",
-    "trajectory",
-    "turns",
-    "chat",
-    "dialog",
-    "dialogue",
-)
+CONVERSATION = ("messages", "conversations", "conversation", "traj", "trajectory", "chat", "transcript")
 PROMPT = ("prompt", "instruction", "input", "query", "question")
 COMPLETION = ("completion", "response", "output", "action", "answer")
 ROLE, CONTENT = ("role", "from", "speaker"), ("content", "value", "text", "parts")
@@ -57,7 +47,6 @@ class Log:
     task: str | None = None  # what a field says
     doubts: dict[str, str] = field(default_factory=dict)  # what the user should hear: a warning, and what shows it
 
-    @property
     def replies(self) -> list[int]:
         turns = range(self.given, len(self.messages))
         return [i for i in turns if self.messages[i].role == "assistant" and self.flags.get(i, True)]
@@ -77,10 +66,12 @@ def is_turn(value: Any) -> bool:
 
 def read_log(record: Any) -> Log:
     """Read a conversation, a prompt with its completion, or a transcript."""
+    if pick(record, "rejected") is not None:
+        raise UserError("the record is a preference pair. Keep the chosen conversation alone, under `messages`.")
     task = pick(record, "task", "task_description", "goal", "instruction_text")
     log = Log(tools=tool_schemas(pick(record, "tools", "functions")))
     log.task = task.strip() if isinstance(task, str) else None
-    whole = pick(record, *CONVERSATION, "transcript") if isinstance(record, dict) else record
+    whole = pick(record, *CONVERSATION) if isinstance(record, dict) else record
     prompt, completion = pick(record, *PROMPT), pick(record, *COMPLETION)
     label = pick(pick(record, "reward_model"), "ground_truth")
     if whole is None and prompt is not None and (completion is not None or label is not None):
@@ -92,7 +83,9 @@ def read_log(record: Any) -> Log:
         given, turns = len(turns), turns + completion_turns(opened, completion)
     else:
         if whole is None and isinstance(record, dict):
-            whole = next((v for v in record.values() if isinstance(v, list) and any(map(is_turn, v))), None)
+            whole, *more = [v for v in record.values() if isinstance(v, list) and any(map(is_turn, v))] or [None]
+            if more:
+                raise UserError("the record holds several conversations. Put the one to read under `messages`.")
         given, turns = 0, as_turns(pick(record, "text") if whole is None else whole)
         if turns and completion is not None and role_of(turns[-1]) != "assistant":
             turns = turns + completion_turns("", completion)
@@ -192,10 +185,11 @@ def add_turns(log: Log, turns: list[Turn], given: int) -> None:
         try:
             for message in turn_messages(turn):
                 if message.role == "tool":
-                    log.messages += tool_results(message, waiting, last=not is_result(turns[number : number + 1]))
+                    last = number == len(turns) or ROLES.get(role_name(turns[number])) != "tool"
+                    log.messages += tool_results(message, waiting, last)
                 else:
                     log.messages.append(message := with_call_ids(message, len(log.messages)))
-                    waiting = {call.id: call for call in message.tool_calls}
+                    waiting = {call.id: call for call in reversed(message.tool_calls)}  # popped from the end
             if (flag := pick(turn, *FLAG)) is not None and log.messages[-1].role == "assistant":
                 log.flags[len(log.messages) - 1] = is_trained(flag)
         except UserError as error:
@@ -204,15 +198,14 @@ def add_turns(log: Log, turns: list[Turn], given: int) -> None:
             log.given = len(log.messages)
 
 
+def role_name(turn: Any) -> str:
+    return str(pick(turn, *ROLE) or "missing").strip().lower()
+
+
 def role_of(turn: Any) -> Any:
-    role = pick(turn, *ROLE)
-    if not isinstance(role, str) or role.strip().lower() not in ROLES:
-        raise UserError(f"a turn's `role` is {role!r:.60}. Make it system, user, assistant or tool.")
-    return ROLES[role.strip().lower()]
-
-
-def is_result(turns: list[Turn]) -> bool:
-    return any(role_of(turn) == "tool" for turn in turns)
+    if (role := ROLES.get(role_name(turn))) is None:
+        raise UserError(f"the `role` is {role_name(turn):.60}. Make it system, user, assistant or tool.")
+    return role
 
 
 def is_trained(flag: Any) -> bool:
@@ -226,11 +219,11 @@ def turn_messages(turn: Turn) -> list[Message]:
     """A turn as a message, after any tool results that it holds as parts."""
     role, content = role_of(turn), pick(turn, *CONTENT)
     calls, thought = listed(pick(turn, "tool_calls", "function_call")), pick(turn, "reasoning_content", "reasoning")
-    if pick(turn, *ROLE).strip().lower() in ("function_call", "tool_call") and not calls:
+    if role_name(turn) in ("function_call", "tool_call") and not calls:
         head, mark, body = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
         content, calls = head + mark, listed(parse_json(body, "the tool call") if isinstance(body, str) else body)
-    if role == "tool" and not isinstance(content, str) and not all(pick(part, "type") for part in listed(content)):
-        content = as_json(content)  # a result saved as data, not as text
+    if role == "tool" and not any(pick(part, "type") in ("text", "image", "image_url") for part in listed(content)):
+        content = as_text(content)
     texts, thoughts, results = [], [thought] if isinstance(thought, str) else [], []
     for part in listed(content):
         kind = pick(part, "type") or "text"
@@ -249,11 +242,12 @@ def turn_messages(turn: Turn) -> list[Message]:
         return [*results, agent_turn(thinking("\n".join(thoughts)) + "".join(texts), tuple(map(tool_call, calls)))]
     if calls or not (texts or results):
         raise UserError(f"a {role} turn has {'a tool call' if calls else 'no `content`'}. Give it text alone.")
-    answers, offered = pick(turn, "tool_call_id") if role == "tool" else None, listed(pick(turn, "admissible"))
+    offered = listed(pick(turn, "admissible"))
     if not all(isinstance(action, str) for action in offered):
         raise UserError("`admissible` is not a list of strings. Mend or remove it.")
     text, admissible = sys.intern("\n".join(texts)), tuple(map(sys.intern, offered))  # what repeats is held once
-    return results + ([Message(role, text, (), (), answers and str(answers), admissible)] if texts else [])
+    call_id = str(pick(turn, "tool_call_id") or "") if role == "tool" else None
+    return results + ([Message(role, text, tool_call_id=call_id, admissible=admissible)] if texts else [])
 
 
 def listed(value: Any) -> list[Any]:
@@ -269,6 +263,10 @@ def as_json(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise UserError(f"{value!r:.60} is not plain JSON ({error}). Mend it.") from error
+
+
+def as_text(result: Any) -> str:
+    return result if isinstance(result, str) else as_json(result)
 
 
 def tool_call(call: Any) -> ToolCall:
@@ -299,14 +297,14 @@ def tool_results(message: Message, waiting: dict[str, ToolCall], last: bool) -> 
         with suppress(UserError):
             answers = parse_json(message.content, "the result")
             if isinstance(answers, list) and len(answers) == len(waiting):
-                texts = [answer if isinstance(answer, str) else as_json(answer) for answer in answers]
-                return [Message("tool", text, tool_call_id=id) for text, id in zip(texts, waiting, strict=True)]
-    return [replace(message, tool_call_id=waiting.pop(message.tool_call_id or next(iter(waiting))).id)]
+                return [Message("tool", as_text(answer), tool_call_id=waiting.popitem()[0]) for answer in answers]
+    call = waiting.pop(message.tool_call_id) if message.tool_call_id else waiting.popitem()[1]
+    return [replace(message, tool_call_id=call.id)]
 
 
 def tool_schemas(value: Any) -> tuple[dict[str, Any], ...]:
     """Schemas in OpenAI's form, from a list of bare or wrapped ones, or from that list as JSON text."""
-    return parse_schemas(value if isinstance(value, str) else as_json(value)) if value else ()
+    return parse_schemas(as_text(value)) if value else ()
 
 
 @lru_cache(maxsize=64)  # records with the same tools share them
@@ -314,7 +312,8 @@ def parse_schemas(text: str) -> tuple[dict[str, Any], ...]:
     functions = [pick(schema, "function") or schema for schema in listed(parse_json(text, "the tools"))]
     if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
         raise UserError("the tools are not a list of schemas. Give each one a `name`.")
-    renamed = (
-        {"parameters" if key == "input_schema" else key: f[key] for key in f if key != "type"} for f in functions
-    )
-    return tuple({"type": "function", "function": function} for function in renamed)
+    return tuple({"type": "function", "function": dict(openai_fields(function))} for function in functions)
+
+
+def openai_fields(function: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [("parameters" if key == "input_schema" else key, value) for key, value in function.items() if key != "type"]

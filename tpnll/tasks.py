@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_right
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import NamedTuple, cast
 
 from tpnll.cli import UserError
@@ -22,17 +22,19 @@ MARKERS = tuple(  # the surest first
         r"^[ \t]*+(?P<task>Your task is to .+)",
     )
 )
-SURE, VAGUE = 1, 3  # the last marker that needs no warning, and the one that system prompts use for other things
+SURE = 2  # so many markers mean a task wherever they stand; any page or document may hold the others
+QUOTE_END = re.compile(r"['\"\]\\]|, Action")
 ACKNOWLEDGEMENT = re.compile(
-    r"\W*+(?:(?:ok(?:ay)?|understood|got it|sure|ready|I understand|好的)\W*+)++(?:I(?:.ll| will) follow .*+\s*+)?",
+    r"(?:\W*+(?:ok(?:ay)?|understood|got it|sure|(?:I.m |I am )?ready|I understand|好的))++"
+    r"(?:\W*+I(?:.ll| will) (?:follow|do my best|try my best).*+)?\W*+",
     re.I,
 )
 EXAMPLES = re.compile(
-    r"\b(?:here (?:is|are) .{0,20}\bexample|(?<!for )(?:example|demonstration)s?(?: \d+)?\W{0,4}$)", re.I | re.M
+    r"(?P<end>here is (?:the|your) (?:\w+ )?task|end of (?:the )?example|now,? (?:it.s )?your turn)"
+    r"|\b(?:here (?:is|are) .{0,20}\bexample|(?<!for )(?:example|demonstration)s?(?: \d+)?\W{0,4}$)",
+    re.I | re.M,
 )
-EXAMPLES_END = re.compile(r"here is (?:the|your) (?:\w+ )?task|end of (?:the )?example|\byour turn\b", re.I)
 DEMONSTRATION = re.compile(r"^ ?(?:>|(?:Action|Thought|Answer)(?: \d+)?:)|<action>", re.I | re.M)
-QUOTE_END = re.compile(r"['\"\]\\]|, Action")
 FIRST_OBSERVATION = re.compile(r"(?:-= Welcome.{0,40}\s{0,4})?You are in the middle of a room|WebShop \[SEP\]", re.I)
 WINDOW = re.compile(
     r"(?P<history>Prior to this step)|(?P<observation>(?:You are now at step \d+ and )?your current observation is)"
@@ -47,10 +49,15 @@ Region = tuple[Position, Position]
 class Mention(NamedTuple):
     """A text that a marker presents as a task. It may be an example's, or a decoy."""
 
-    at: Position
+    index: int
+    offset: int
     text: str
-    marker: int
-    word: str
+    rank: int  # the marker's place in MARKERS
+    marker: str  # tells "Goal:" from "Question:" too
+
+    @property
+    def at(self) -> Position:
+        return self.index, self.offset
 
 
 def label(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, tuple[Step, ...]]:
@@ -59,7 +66,7 @@ def label(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, tuple[Step, .
     agent = [i for i, message in enumerate(messages) if message.role == "assistant"]
     if len(agent) > 1 and acknowledges(messages[agent[0]]):
         log.flags.setdefault(agent[0], False)
-    if not (replies := log.replies):
+    if not (replies := log.replies()):
         raise UserError("every agent turn is flagged as not to be trained. Flag one as trained, or remove the record.")
     task, examples = find_task(log, pattern)
     found = [[] if message.role == "assistant" else find_copies(message.content, task) for message in messages]
@@ -71,9 +78,9 @@ def label(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, tuple[Step, .
     if len(steps) < len(replies):
         log.doubts["agent turns before the task are taken as few-shot examples, and not trained"] = task
     if sum(map(len, copies)) < sum(map(len, found)):
-        log.doubts["a few-shot example has the same task as the episode, and is never swapped"] = task
-    if (escaped := json.dumps(task)[1:-1]) != task and any(escaped in m.content for m in messages if m.role == "tool"):
-        log.doubts["a tool result repeats the task with JSON escapes, where it is not swapped"] = task
+        log.doubts["a few-shot example has the same task as the episode, and is not swapped"] = task
+    if count_loosely(messages, task) > sum(map(len, found)):
+        log.doubts["the task recurs with other case, punctuation or escapes, where it is not swapped"] = task
 
     begin = (first, opening(messages[first].content, copies[first][0].start))
     instructions: list[list[Span]] = [[] for _ in messages]
@@ -84,103 +91,91 @@ def label(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, tuple[Step, .
     return task, tuple(Step(conversation, i, log.tools) for i in steps)
 
 
-def acknowledges(message: Message) -> bool:
-    return not message.tool_calls and bool(ACKNOWLEDGEMENT.fullmatch(message.content))
-
-
-def inside(at: Position, regions: list[Region]) -> bool:
-    before = bisect_right(regions, at, key=lambda region: region[0])
-    return before > 0 and at < regions[before - 1][1]
-
-
 def find_task(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, list[Region]]:
     """The task, from the user's pattern, a field, a marker or the first user message, and where the examples lie."""
-    mentions = find_mentions(log, pattern)
+    messages, replies = log.messages, log.replies()
+    mentions = find_mentions(messages[: replies[-1]], pattern)
     if pattern and not mentions:
         raise UserError(f"--task-pattern {pattern.pattern!r} matches no prompt. Mend the pattern.")
-    stated = None if pattern else stated_task(log)
-    shown = demonstrated(log, mentions)
-    real = [mention for mention in mentions if mention not in shown]
-    if not real and mentions and log.messages[mentions[-1].at[0]].role == "user":
-        real = mentions[-1:]  # what follows it is the reply's format, or the episode so far
-    # An observation may hold anything, so no task is new once the record itself has asked to train a turn.
-    asked = min((i for i, trained in log.flags.items() if trained), default=len(log.messages))
-    early = [mention for mention in real if mention.at[0] < asked] or real
-    if stated:
-        early = [mention for mention in real if find_copies(mention.text, stated)]
-    if not early:
-        return stated or first_user_message(log), list(shown.values())
+    examples = demonstrated(log, mentions)
+    real = [mention for mention in mentions if mention not in examples]
+    if not real and mentions and messages[mentions[-1].index].role == "user":
+        real = [examples.popitem()[0]]  # what follows it is the reply's format, or the episode so far
+    if stated := None if pattern else stated_task(log):
+        choices = [mention for mention in real if find_copies(mention.text, stated)]
+    else:
+        # An observation may say anything, so no task is new once the record has flagged a turn as trained.
+        flagged = min((i for i in replies if i in log.flags and not acknowledges(messages[i])), default=len(messages))
+        choices = [mention for mention in real if mention.index < flagged] or [m for m in real if is_known(m.text)]
+    openers = [mention for mention in choices if mention.index < replies[0]]
+    openers = openers or [mention for mention in choices if mention.rank < SURE or is_known(mention.text)][:1]
+    if not openers:
+        return stated or first_user_message(log), list(examples.values())
 
-    # Decoys and examples differ: a decoy has another marker than the task, and an example has the same.
-    opener = max(early[0].at[0], log.replies[0])
-    best = max((m for m in early if m.at[0] <= opener), key=lambda m: (is_known(m.text), -m.marker, m.at))
-    task = [mention for mention in early if mention[2:] == best[2:]][-1]
-    alike = [mention for mention in mentions if mention[2:] == best[2:] and mention.at <= task.at]
-    others = [i for i, mention in enumerate(alike) if mention.text != task.text and mention not in shown]
-    shown.pop(task, None)
-    examples = list(shown.values())
-    if others:
-        start, (index, offset) = alike[0].at, alike[others[-1] + 1].at
-        end = max((index, opening(log.messages[index].content, offset)), demonstration_start(alike[others[-1]]))
-        examples = sorted([(start, end), *(example for example in examples if not start <= example[0] < end)])
-    if not (stated or pattern or is_known(task.text)) and (task.marker > SURE or others):
-        log.doubts["the task is taken from a marker's line; if that is wrong, give --task-pattern"] = task.text
-    return stated or task.text, examples
-
-
-def demonstration_start(mention: Mention) -> Position:
-    return mention.at[0], mention.at[1] + len(mention.text)
-
-
-def is_known(text: str) -> bool:
-    """Whether one of the environments' grammars takes this text as a task."""
-    return len(text) < 2000 and goal(text).domain != "text"
+    # The best opening marker is the task's. Its last new text is the task, and those before it are examples.
+    best = max(openers, key=lambda mention: (is_known(mention.text), -mention.rank, mention.at))
+    shown = DEMONSTRATION.search(messages[best.index].content, best.offset)
+    acted = (best.index, shown.start()) if shown else (best.index + 1, 0)
+    decoys = {m.text for m in real if m.at < acted and is_known(best.text) and not is_known(m.text)}
+    last = [mention for mention in choices if mention.marker == best.marker and mention.text not in decoys][-1]
+    alike = [m for m in real if m.marker == best.marker and m.at <= last.at and m.text not in decoys]
+    earlier = max((i for i, m in enumerate(alike, 1) if gist(m.text) != gist(last.text)), default=0)
+    task, regions = stated or min((mention.text for mention in alike[earlier:]), key=len), list(examples.values())
+    if earlier:
+        final, own = alike[earlier - 1], alike[earlier]
+        begin = (own.index, opening(messages[own.index].content, own.offset))
+        start, end = alike[0].at, min(own.at, max(begin, (final.index, final.offset + len(final.text))))
+        regions = sorted([(start, end), *(region for region in regions if not start <= region[0] < end)])
+    if not (stated or is_known(task)) and (last.rank >= SURE or len({gist(mention.text) for mention in real}) > 1):
+        log.doubts["the task is a guess from a marker's line; if it is wrong, give --task-pattern"] = task
+    return task, regions
 
 
-def find_mentions(log: Log, pattern: re.Pattern[str] | None) -> list[Mention]:
-    """What the markers, or the user's pattern, find before the last reply, in order."""
+def find_mentions(messages: list[Message], pattern: re.Pattern[str] | None) -> list[Mention]:
+    """What the markers, or the user's pattern, find in these messages, in order."""
     mentions: dict[Position, Mention] = {}
-    last = ""
-    for index, message in enumerate(log.messages[: log.replies[-1]]):
+    before = ""
+    for index, message in enumerate(messages):
         if message.role == "assistant" or (message.role == "tool" and not pattern):
             continue
         for rank, marker in enumerate([pattern] if pattern else MARKERS):
             for match in marker.finditer(message.content):
                 group = marker.groupindex.get("task", min(marker.groups, 1))
-                text = (match[group] or "").strip()
-                if text.startswith(last) and QUOTE_END.match(text, len(last)):
-                    text = last or text  # the history quotes the task, and its line runs on
-                if text and not (rank == VAGUE and message.role == "system" and not is_known(text)):
-                    at = (index, match.start(group) + match[group].index(text))
-                    word = "" if pattern else match.groupdict().get("word", "").lower()
-                    last = mentions.setdefault(at, Mention(at, text, rank, word)).text
-    # A vague marker counts only if the opening has one, for any page or document may hold another.
-    opens = any(m.at[0] < log.replies[0] or m.marker <= SURE or is_known(m.text) for m in mentions.values())
-    return sorted(mentions.values()) if opens else []
+                if not (text := (match[group] or "").strip()):
+                    continue
+                if marker is MARKERS[-1] and message.role == "system" and not is_known(text):
+                    continue  # "Your task is to help the user"
+                if before and text.startswith(before) and QUOTE_END.match(text, len(before)):
+                    text = before  # a history quotes the task, and its line runs on
+                at = (index, match.start(group) + match[group].index(text))
+                mention = Mention(*at, text, rank, f"{rank} {match.groupdict().get('word')}".lower())
+                before = mentions.setdefault(at, mention).text
+    return sorted(mentions.values())
 
 
 def demonstrated(log: Log, mentions: list[Mention]) -> dict[Mention, Region]:
-    """The mentions that are examples whatever their text, each with its region: a demonstration follows them."""
-    regions, headed, previous = {}, False, (-1, 0)
-    for mention, following in zip(mentions, [*mentions[1:], None], strict=False):
-        (index, offset), text = mention.at, log.messages[mention.at[0]].content
-        headed, since = (headed, previous[1]) if previous[0] == index else (False, 0)
-        cues = [
-            (cue.start(), kind is EXAMPLES)
-            for kind in (EXAMPLES, EXAMPLES_END)
-            for cue in kind.finditer(text, since, offset)
-        ]
-        headed, previous = max(cues)[1] if cues else headed, mention.at
-        stop = following.at if following else (len(log.messages), 0)
-        limit = stop[1] if stop[0] == index else len(text)
-        turns = [i for i in range(index, stop[0]) if log.messages[i].role == "assistant"]
-        turns = [i for i in turns if not acknowledges(log.messages[i])]
-        untrained = not any(log.flags.get(i, True) for i in turns)
-        if following and turns and (untrained and (headed or len(turns) > 1)):
-            regions[mention] = (mention.at, (stop[0], 0))
-        elif headed and DEMONSTRATION.search(text, offset, limit):
-            end = EXAMPLES_END.search(text, offset, limit)
-            regions[mention] = (mention.at, (index, end.start() if end else limit))
+    """The mentions that are examples even if their text is the task's, each with the region of its demonstration."""
+    regions, messages, headed = {}, log.messages, False
+    since = 0  # how far the message has been searched for headings
+    for mention, following in zip_longest(mentions, mentions[1:]):
+        text = messages[mention.index].content
+        headed = headed and since > 0
+        for cue in EXAMPLES.finditer(text, since, mention.offset):
+            headed = not cue["end"]
+        since = mention.offset if following and following.index == mention.index else 0
+        if following and following.index > mention.index:  # the demonstration may be turns of its own
+            between = range(mention.index, following.index)
+            turns = [i for i in between if messages[i].role == "assistant" and not acknowledges(messages[i])]
+            untrained = not any(log.flags.get(i, True) for i in turns)
+            announced = EXAMPLES.search(messages[following.index].content, 0, following.offset)
+            restarts = untrained and len(turns) > 1 and following.marker == mention.marker
+            if turns and (restarts or (headed and (untrained or announced))):
+                regions[mention] = (mention.at, (following.index, 0))
+                continue
+        limit = following.offset if following and following.index == mention.index else len(text)
+        if headed and DEMONSTRATION.search(text, mention.offset, limit):
+            ends = (cue.start() for cue in EXAMPLES.finditer(text, mention.offset, limit) if cue["end"])
+            regions[mention] = (mention.at, (mention.index, next(ends, limit)))
     return regions
 
 
@@ -188,11 +183,11 @@ def stated_task(log: Log) -> str | None:
     """The task that a field gives, if the agent saw it. One word, such as "boil", names a kind of task."""
     if not log.task:
         return None
-    prompts = [message.content for message in log.messages[: log.replies[-1]] if message.role != "assistant"]
+    prompts = [message.content for message in log.messages[: log.replies()[-1]] if message.role != "assistant"]
     if not any(find_copies(prompt, log.task) for prompt in prompts):
-        log.doubts["the `task` field is passed over, because no prompt holds it"] = log.task
+        log.doubts["the task field is passed over, because no prompt holds it"] = log.task
     elif re.fullmatch(r"[\w-]+", log.task, re.A) and log.task not in map(str.strip, prompts):
-        log.doubts["the `task` field is passed over, because it is one word"] = log.task
+        log.doubts["the task field is passed over, because it is one word"] = log.task
     else:
         return log.task
     return None
@@ -200,13 +195,37 @@ def stated_task(log: Log) -> str | None:
 
 def first_user_message(log: Log) -> str:
     """The last resort. A message that the agent only acknowledges is a preamble."""
-    asked = [i for i in range(log.replies[-1]) if log.messages[i].role == "user" and log.messages[i].content.strip()]
+    prompt = log.messages[: log.replies()[-1]]
+    asked = [i for i, message in enumerate(prompt) if message.role == "user" and message.content.strip()]
     if not asked:
         raise UserError("no task found. Add a `task` field, or say where it stands with --task-pattern.")
-    preamble = len(asked) > 1 and acknowledges(log.messages[asked[0] + 1])
-    task = log.messages[asked[preamble]].content.strip()
+    task = prompt[asked[1] if len(asked) > 1 and acknowledges(prompt[asked[0] + 1]) else asked[0]].content.strip()
     log.doubts["no task marker, so the first user message is the task; if that is wrong, give --task-pattern"] = task
     return task
+
+
+def acknowledges(message: Message) -> bool:
+    return message.role == "assistant" and not message.tool_calls and bool(ACKNOWLEDGEMENT.fullmatch(message.content))
+
+
+def is_known(text: str) -> bool:
+    """Whether one of the environments' grammars takes this text as a task."""
+    return len(text) < 2000 and goal(text).domain != "text"
+
+
+def gist(text: str) -> str:
+    return text.rstrip(".").lower() or text
+
+
+def count_loosely(messages: list[Message], task: str) -> int:
+    """The task's occurrences in any letter case, with or without its full stop, plain or escaped for JSON."""
+    forms = {gist(task), gist(json.dumps(task)[1:-1]), gist(json.dumps(task, ensure_ascii=False)[1:-1])}
+    return sum(len(find_copies(m.content.lower(), form)) for m in messages if m.role != "assistant" for form in forms)
+
+
+def inside(at: Position, regions: list[Region]) -> bool:
+    before = bisect_right(regions, at, key=lambda region: region[0])
+    return before > 0 and at < regions[before - 1][1]
 
 
 def opening(text: str, task: int) -> int:

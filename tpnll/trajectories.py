@@ -1,6 +1,7 @@
 """Read episodes from the files that people have. docs/data.md lists the formats."""
 
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -16,18 +17,9 @@ from tpnll.tasks import label
 
 __all__ = ["read_episodes", "tool_schemas"]
 
-EPISODE_ID = (
-    "episode_id",
-    "traj_id",
-    "traj_uid",
-    "trajectory_id",
-    "conversation_id",
-    "session_id",
-    "episode",
-    "env_id",
-)
+EPISODE_ID = ("episode_id", "traj_id", "traj_uid", "trajectory_id", "conversation_id", "episode", "env_id")
 STEP_NUMBER = ("step", "turn", "step_id", "step_idx", "step_index", "turn_id", "turn_idx", "turn_index")
-LISTED = 20  # skipped records that a warning names
+EXPLAINED = 20  # skipped records whose problem is told in full; the others are listed by place
 
 
 def read_episodes(path: str | Path, task_pattern: str | None = None, skip_bad: bool = False) -> list[Episode]:
@@ -57,8 +49,9 @@ def read_episodes(path: str | Path, task_pattern: str | None = None, skip_bad: b
     for doubt, count in counts.items():
         cli.warn(f"{doubt}. {count} record(s), such as {samples[doubt]}")
     if skipped:
-        rest = ["and at " + "; ".join(s.partition(": ")[0] for s in skipped[LISTED:1000])] * (len(skipped) > LISTED)
-        cli.warn("\n  ".join([f"skipped {len(skipped)} broken record(s):", *skipped[:LISTED], *rest]))
+        places = "; ".join(problem.partition(": ")[0] for problem in skipped[EXPLAINED:])
+        lines = [f"skipped {len(skipped)} broken record(s):", *skipped[:EXPLAINED], textwrap.shorten(places, 4000)]
+        cli.warn("\n  ".join(filter(None, lines)))
     if not episodes:
         raise UserError(f"{path} holds no episode that can be read. docs/data.md shows the formats.")
     return episodes
@@ -89,7 +82,7 @@ def collection(record: Any) -> list[tuple[Any, Any]]:
     """The members of a list of records, of {"data": [records]}, or of {name: record}. Else nothing."""
     if isinstance(record, list) and any(map(is_record, record)):
         return list(enumerate(record, 1))
-    if not isinstance(record, dict) or pick(record, *CONVERSATION, *PROMPT, "text", "transcript") is not None:
+    if not isinstance(record, dict) or pick(record, *CONVERSATION, *PROMPT, "text", "rejected") is not None:
         return []
     if inner := [(key, value) for key, value in record.items() if isinstance(value, list) and collection(value)]:
         return inner
@@ -101,7 +94,7 @@ def is_record(value: Any) -> bool:
         return bool(re.search(r"\n(?:>|Action)", value))
     if isinstance(value, list):
         return any(map(is_turn, value))
-    return not is_turn(value) and pick(value, *CONVERSATION, *COMPLETION, "transcript", "reward_model") is not None
+    return not is_turn(value) and pick(value, *CONVERSATION, *COMPLETION, "reward_model") is not None
 
 
 def joined(rows: Iterable[tuple[Any, Episode]]) -> list[Episode]:
