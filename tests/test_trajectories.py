@@ -211,6 +211,11 @@ def test_a_copy_that_cannot_be_swapped_is_reported(read, capsys, echo):
     assert "not swapped" in capsys.readouterr().err
 
 
+def test_a_task_retyped_on_one_page_is_reported(read, capsys):
+    read({"messages": chat("uAuA", PAGE.format("men’s shoes"), "search", PAGE.format("men's shoes"), "buy")})
+    assert "another text than the task" in capsys.readouterr().err
+
+
 def test_regions(read):
     window = {
         "instructions": [f"You are an agent. Your task is to: {TASK}\n", "Now it's your turn."],

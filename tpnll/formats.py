@@ -83,9 +83,10 @@ def read_log(record: Any) -> Log:
         given, turns = len(turns), turns + completion_turns(opened, completion)
     else:
         if whole is None and isinstance(record, dict):
-            whole, *more = [v for v in record.values() if isinstance(v, list) and any(map(is_turn, v))] or [None]
-            if more:
+            lists = [value for value in record.values() if isinstance(value, list) and any(map(is_turn, value))]
+            if len(lists) > 1:
                 raise UserError("the record holds several conversations. Put the one to read under `messages`.")
+            whole = next(iter(lists), None)
         given, turns = 0, as_turns(pick(record, "text") if whole is None else whole)
         if turns and completion is not None and role_of(turns[-1]) != "assistant":
             turns = turns + completion_turns("", completion)

@@ -49,7 +49,7 @@ Region = tuple[Position, Position]
 class Mention(NamedTuple):
     """A text that a marker presents as a task. It may be an example's, or a decoy."""
 
-    index: int
+    turn: int
     offset: int
     text: str
     rank: int  # the marker's place in MARKERS
@@ -57,7 +57,7 @@ class Mention(NamedTuple):
 
     @property
     def at(self) -> Position:
-        return self.index, self.offset
+        return self.turn, self.offset
 
 
 def label(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, tuple[Step, ...]]:
@@ -99,23 +99,23 @@ def find_task(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, list[Regi
         raise UserError(f"--task-pattern {pattern.pattern!r} matches no prompt. Mend the pattern.")
     examples = demonstrated(log, mentions)
     real = [mention for mention in mentions if mention not in examples]
-    if not real and mentions and messages[mentions[-1].index].role == "user":
+    if not real and mentions and messages[mentions[-1].turn].role == "user":
         real = [examples.popitem()[0]]  # what follows it is the reply's format, or the episode so far
     if stated := None if pattern else stated_task(log):
         choices = [mention for mention in real if find_copies(mention.text, stated)]
     else:
         # An observation may say anything, so no task is new once the record has flagged a turn as trained.
         flagged = min((i for i in replies if i in log.flags and not acknowledges(messages[i])), default=len(messages))
-        choices = [mention for mention in real if mention.index < flagged] or [m for m in real if is_known(m.text)]
-    openers = [mention for mention in choices if mention.index < replies[0]]
+        choices = [mention for mention in real if mention.turn < flagged] or [m for m in real if is_known(m.text)]
+    openers = [mention for mention in choices if mention.turn < replies[0]]
     openers = openers or [mention for mention in choices if mention.rank < SURE or is_known(mention.text)][:1]
     if not openers:
         return stated or first_user_message(log), list(examples.values())
 
     # The best opening marker is the task's. Its last new text is the task, and those before it are examples.
     best = max(openers, key=lambda mention: (is_known(mention.text), -mention.rank, mention.at))
-    shown = DEMONSTRATION.search(messages[best.index].content, best.offset)
-    acted = (best.index, shown.start()) if shown else (best.index + 1, 0)
+    shown = DEMONSTRATION.search(messages[best.turn].content, best.offset)
+    acted = (best.turn, shown.start()) if shown else (best.turn + 1, 0)
     decoys = {m.text for m in real if m.at < acted and is_known(best.text) and not is_known(m.text)}
     last = [mention for mention in choices if mention.marker == best.marker and mention.text not in decoys][-1]
     alike = [m for m in real if m.marker == best.marker and m.at <= last.at and m.text not in decoys]
@@ -123,11 +123,14 @@ def find_task(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, list[Regi
     task, regions = stated or min((mention.text for mention in alike[earlier:]), key=len), list(examples.values())
     if earlier:
         final, own = alike[earlier - 1], alike[earlier]
-        begin = (own.index, opening(messages[own.index].content, own.offset))
-        start, end = alike[0].at, min(own.at, max(begin, (final.index, final.offset + len(final.text))))
+        begin = (own.turn, opening(messages[own.turn].content, own.offset))
+        start, end = alike[0].at, min(own.at, max(begin, (final.turn, final.offset + len(final.text))))
         regions = sorted([(start, end), *(region for region in regions if not start <= region[0] < end)])
     if not (stated or is_known(task)) and (last.rank >= SURE or len({gist(mention.text) for mention in real}) > 1):
         log.doubts["the task is a guess from a marker's line; if it is wrong, give --task-pattern"] = task
+    for mention in real:
+        if mention.at > last.at and mention.marker == best.marker and not find_copies(mention.text, task):
+            log.doubts["a later marker has another text than the task, and is not swapped"] = mention.text
     return task, regions
 
 
@@ -158,24 +161,24 @@ def demonstrated(log: Log, mentions: list[Mention]) -> dict[Mention, Region]:
     regions, messages, headed = {}, log.messages, False
     since = 0  # how far the message has been searched for headings
     for mention, following in zip_longest(mentions, mentions[1:]):
-        text = messages[mention.index].content
+        text = messages[mention.turn].content
         headed = headed and since > 0
         for cue in EXAMPLES.finditer(text, since, mention.offset):
             headed = not cue["end"]
-        since = mention.offset if following and following.index == mention.index else 0
-        if following and following.index > mention.index:  # the demonstration may be turns of its own
-            between = range(mention.index, following.index)
+        since = mention.offset if following and following.turn == mention.turn else 0
+        if following and following.turn > mention.turn:  # the demonstration may be turns of its own
+            between = range(mention.turn, following.turn)
             turns = [i for i in between if messages[i].role == "assistant" and not acknowledges(messages[i])]
             untrained = not any(log.flags.get(i, True) for i in turns)
-            announced = EXAMPLES.search(messages[following.index].content, 0, following.offset)
+            announced = EXAMPLES.search(messages[following.turn].content, 0, following.offset)
             restarts = untrained and len(turns) > 1 and following.marker == mention.marker
             if turns and (restarts or (headed and (untrained or announced))):
-                regions[mention] = (mention.at, (following.index, 0))
+                regions[mention] = (mention.at, (following.turn, 0))
                 continue
-        limit = following.offset if following and following.index == mention.index else len(text)
+        limit = following.offset if following and following.turn == mention.turn else len(text)
         if headed and DEMONSTRATION.search(text, mention.offset, limit):
             ends = (cue.start() for cue in EXAMPLES.finditer(text, mention.offset, limit) if cue["end"])
-            regions[mention] = (mention.at, (mention.index, next(ends, limit)))
+            regions[mention] = (mention.at, (mention.turn, next(ends, limit)))
     return regions
 
 
