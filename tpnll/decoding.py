@@ -62,9 +62,11 @@ class Decoder:
         return backbone(self.model, layout)[layout.last]
 
     def _alone(self, slot: int, tokens: list[int], fresh: bool) -> Tensor:
-        new = torch.tensor([tokens if fresh else tokens[-1:]], device=self.model.device)
-        output = self.model.base_model(new, past_key_values=None if fresh else self.own_caches[slot], use_cache=True)
-        self.own_caches[slot] = output.past_key_values
+        cache = None if fresh else self.own_caches[slot]
+        new = torch.tensor([tokens if cache is None else tokens[-1:]], device=self.model.device)
+        output = self.model.base_model(new, past_key_values=cache, use_cache=True)
+        self.own_caches[slot] = output.get("past_key_values")  # a model that has none, as Mamba, starts over each time
+        self.computed += new.shape[1]
         return output[0][0, -1]
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,10 +83,10 @@ class Decoder:
 class _Prompts:
     """The tokens of new prompts that no slot holds yet. Each slot first copies its longest match."""
 
-    def __init__(self, decoder: Decoder, prompts: dict[int, list[int]]) -> None:
+    def __init__(self, decoder: Decoder, prompts: dict[int, list[int]], anew: Mapping[int, int] = {}) -> None:
         self.decoder, self.runs = decoder, []
         for slot, prompt in prompts.items():
-            shared = [shared_length(held, prompt[:-1]) for held in decoder.held]
+            shared = [shared_length(held, prompt[: -anew.get(slot, 1)]) for held in decoder.held]
             source = slot if shared[slot] == max(shared) else shared.index(max(shared))
             self.runs.append((slot, source, shared[source], len(prompt)))
             decoder.held[slot] = prompt

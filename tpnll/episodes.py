@@ -119,10 +119,15 @@ ACTION_MARKERS = (
 )
 
 
+def _marker(reply: str) -> tuple[int, re.Match[str] | None]:
+    """Where the thought ends, and the marked action after it."""
+    start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
+    return start, next(filter(None, (marker.search(reply, start) for marker in ACTION_MARKERS)), None)
+
+
 def find_action(reply: str) -> tuple[Span, bool]:
     """Where a reply's action stands, and whether a marker sets it off. Unmarked, it is all that follows the thought."""
-    start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
-    match = next(filter(None, (marker.search(reply, start) for marker in ACTION_MARKERS)), None)
+    start, match = _marker(reply)
     start, end = match.span(1) if match else (start, len(reply))
     start = end - len(reply[start:end].lstrip())
     return Span(start, start + len(reply[start:end].rstrip()), "action"), match is not None
@@ -130,3 +135,11 @@ def find_action(reply: str) -> tuple[Span, bool]:
 
 def agent_turn(content: str, tool_calls: tuple[ToolCall, ...] = ()) -> Message:
     return Message("assistant", content, () if tool_calls else (find_action(content)[0],), tool_calls)
+
+
+def without_thought(message: Message) -> Message:
+    """An agent turn cut down to its action and that action's markers. Other messages stay as they are."""
+    if message.role != "assistant":
+        return message
+    start, match = _marker(message.content)
+    return agent_turn("" if message.tool_calls else (match[0] if match else message.content[start:]).strip(), message.tool_calls)

@@ -18,7 +18,24 @@ def estimate(episodes: Sequence[Sequence[float]], is_rate: bool = True) -> dict[
         centre, spread = value + Z**2 / (2 * n), Z * np.sqrt(max(0, value * (1 - value)) / n + Z**2 / (4 * n**2))
         low, high = np.clip(np.array([centre - spread, centre + spread]) / (1 + Z**2 / n), [0, value], [value, 1])
     else:
-        generator = np.random.default_rng(0)
-        sums = np.array([totals[generator.integers(n, size=n)].sum(0) for _ in range(RESAMPLES)])
+        sums = _resampled(totals)
         low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])
     return {"value": float(value), "low": float(low), "high": float(high), "n": int(totals[:, 1].sum())}
+
+
+def difference(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> dict[str, Any]:
+    """The second mean less the first, over the same episodes, which are resampled in pairs. `n` counts episodes."""
+    totals = np.array([(sum(a), len(a), sum(b), len(b)) for a, b in zip(first, second, strict=True) if a or b])
+    if not len(totals) or not totals[:, 1::2].sum(0).all():
+        return estimate([])
+    sums = np.vstack([totals.sum(0), _resampled(totals)])
+    sums = sums[sums[:, 1::2].all(1)]
+    gaps = sums[:, 2] / sums[:, 3] - sums[:, 0] / sums[:, 1]
+    low, high = np.quantile(gaps, [0.025, 0.975])
+    return {"value": float(gaps[0]), "low": float(low), "high": float(high), "n": len(totals)}
+
+
+def _resampled(totals: np.ndarray) -> np.ndarray:
+    """[episodes, columns] → each resample's sums, [resamples, columns]."""
+    n = len(totals)
+    return np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES) @ totals

@@ -38,7 +38,7 @@ class Training(Optimizing):
 
     out: str = flag("ckpt", "the run folder")
     resume: bool = flag(False, "go on with the run in --out, or start it if there is none")
-    save_every: int | None = flag(None, "updates between checkpoints (default: a third of the run, at most 200)", low=1)
+    save_every: int | None = flag(None, "updates between checkpoints (default: half the run, at most 200)", low=1)
     keep: int | None = flag(None, "keep only this many of the newest checkpoints (default: all)", low=1)
     eval_every: int | None = flag(None, "updates between held-out scores (default: --save-every)", low=1)
     tensorboard: bool = flag(False, "also write the metrics for TensorBoard, under --out")
@@ -158,7 +158,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 class Run:
     def __init__(self, settings: Training, source: models.Source, updates: int, stride: int) -> None:
         self.settings, self.source, self.total, self.folder = settings, source, updates, Path(settings.out)
-        self.stride, wanted = stride, settings.save_every or min(200, math.ceil(updates / 3))
+        self.stride, wanted = stride, settings.save_every or min(200, math.ceil(updates / 2))
         self.save_every = math.ceil(wanted / stride) * stride
         self.done = self.saved = _done(self.folder)
         self.evaluated = {step for step, _ in _lines(self.folder / "eval.jsonl")}
