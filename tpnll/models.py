@@ -4,13 +4,14 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
@@ -75,8 +76,11 @@ def _file(model: str, name: str) -> Path | None:
     return Path(found) if found else None
 
 
-def locate(name: str, flags: Prompting) -> Source:
-    """A model's parts, style and template. The flags that were given win over what its run remembers."""
+def locate(name: str, flags: Prompting, beside: Source | None = None) -> Source:
+    """A model's parts, style and template. The flags that were given win over what its run remembers.
+
+    A reference, `beside` the model that trains, keeps its own template if its tokenizer is another one.
+    """
     folder, note = Path(name), dict[str, Any]()
     if (folder / "run.json").is_file():
         if not checkpoints(folder):
@@ -85,10 +89,7 @@ def locate(name: str, flags: Prompting) -> Source:
     if folder.is_dir():
         name = str(folder.resolve())
         note = read_json(folder / NOTE) if (folder / NOTE).exists() else {}
-    given: dict[str, Any] = {key: getattr(flags, key) for key in ("prompt", "history", "max_new_tokens")}
-    if flags.template_kwargs is not None:
-        given["template_kwargs"] = json_object(flags.template_kwargs, "--template-kwargs")
-    style = Style(**note.get("style", {}) | {key: value for key, value in given.items() if value is not None})
+    style = given_style(Style(**note.get("style", {})), flags)
     with _loading(name):
         weights, adapter = note.get("weights", name), note.get("adapter")
         if found := _file(weights, "adapter_config.json"):
@@ -96,12 +97,20 @@ def locate(name: str, flags: Prompting) -> Source:
         config = AutoConfig.from_pretrained(weights, trust_remote_code=False).get_text_config()
         tokenizer = _tokenizer(name if _file(name, "tokenizer_config.json") else weights)
         context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        if (other := flags.chat_template) is not None:
+        foreign = beside and tokenizer.get_vocab() != beside.template.tokenizer.get_vocab()
+        if (other := flags.chat_template) is not None and not (foreign and tokenizer.chat_template):
             is_file = Path(other).is_file() or other.endswith(".jinja")
             with _loading(other):
                 tokenizer.chat_template = read_text(other) if is_file else _tokenizer(other).chat_template
         template = Template(tokenizer, name, context, style.template_kwargs)
         return Source(name, weights, adapter, style, template, config.hidden_size)
+
+
+def given_style(style: Style, flags: Prompting) -> Style:
+    given: dict[str, Any] = {key: getattr(flags, key) for key in ("prompt", "history", "max_new_tokens")}
+    if flags.template_kwargs is not None:
+        given["template_kwargs"] = json_object(flags.template_kwargs, "--template-kwargs")
+    return replace(style, **{key: value for key, value in given.items() if value is not None})
 
 
 def _tokenizer(name: str) -> Any:
@@ -116,7 +125,7 @@ def json_object(text: str, flag: str) -> dict[str, Any]:
 
 
 def fingerprint(source: Source) -> str:
-    """A hash of the files that make the model."""
+    """A hash of the files that make the model. One that is missing or cut short shows here, before any is loaded."""
     with _loading(source.name):
         index = _file(source.weights, "model.safetensors.index.json")
         shards = sorted({*json.loads(index.read_text())["weight_map"].values()}) if index else ["model.safetensors"]
@@ -127,7 +136,7 @@ def fingerprint(source: Source) -> str:
         for model, name in names:
             if not (path := _file(model, name)):
                 raise FileNotFoundError(f"{model} has no {name}")
-            with path.open("rb") as file:
+            with path.open("rb") as file, safe_open(path, "pt") if name.endswith(".safetensors") else nullcontext():
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
