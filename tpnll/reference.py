@@ -25,7 +25,7 @@ def locate_reference(name: str | None, source: models.Source, settings: Optimizi
     if name is None:
         return source
     flags = replace(settings, template_kwargs=json.dumps(source.style.template_kwargs))
-    return replace(models.locate(name, flags), style=source.style)
+    return replace(models.locate(name, flags, beside=source), style=source.style)
 
 
 def with_reference(steps: list[Example], scores: Scores) -> list[Example]:
@@ -49,12 +49,12 @@ def reference_scores(
         missing = None in scores
         if any(ranks.gather(missing)):
             model = model or Model(source, settings)
-            fresh = _score(model, episodes if missing else [])
+            fresh = score(model, episodes if missing else [])
             if missing:
                 scores, computed = [*fresh], computed + len(draws)
-                for path, score in zip(paths, fresh, strict=True):
-                    _write(path, score)
-        found.append([score or {} for score in scores])
+                for path, one in zip(paths, fresh, strict=True):
+                    _write(path, one)
+        found.append([one or {} for one in scores])
     totals = Counter(ranks.total(computed=computed, **counts))
     say(f"Reference: {totals['computed']} episodes scored, {totals['episodes'] - totals['computed']} from the cache.")
     if unscored := totals["too_long"] + totals["swapped_too_long"]:
@@ -66,7 +66,7 @@ def reference_scores(
 
 
 @torch.no_grad()
-def _score(model: Model, episodes: list[list[Example]]) -> list[Scores]:
+def score(model: Model, episodes: list[list[Example]]) -> list[Scores]:
     scores: list[Scores] = [{} for _ in episodes]
     numbered = [[(i, step) for step in steps] for i, steps in enumerate(episodes)]
     for batch in model.in_step(micro_batches(numbered, lambda pair: pair[1].sequences(), model.settings.micro_tokens)):
