@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -17,10 +18,14 @@ from tpnll.episodes import Message, Step, ToolCall, agent_turn
 
 REGIONS = ("task", "admissible", "observation", "history", "instructions")  # where they nest, the first one wins
 LABELS = (*REGIONS, "template")
+TEMPLATE = LABELS.index("template")
 # While a text passes through the template, this non-character and a digit set the label of what follows.
 # With "." it splits a special token's name, and with "=" it stands for itself.
 ESCAPE = "\ufdd0"
-ANCHOR = f"{ESCAPE}anchor{ESCAPE}"
+ANCHOR = uuid.uuid4().hex  # in no text
+THINK = re.compile("(</?think>)")  # in a reply these two are meant: templates cut at them
+THOUGHT = re.compile(r"\s*<think>(?P<reasoning_content>.*?)</think>\s*(?P<content>.*)", re.S)
+QUESTION = Message("user", "?")
 MEND = "Pass --chat-template with a Jinja file, or the name of a model, whose template does."
 Tools = Sequence[dict[str, Any]]
 warn_once = cache(warn)
@@ -40,33 +45,29 @@ class Template:
         self._text.add_tokens([AddedToken(ANCHOR, normalized=False)])
         added = self._text.get_added_tokens_decoder().items()
         self._specials = {token.content: (number, token) for number, token in added if token.special}
+        self._reserved = {number for number, _ in self._specials.values()} - {tokenizer.unk_token_id}
         names = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True))) or "(?!)"
-        self._special = re.compile(f"({names})")
-        self._special_start = re.compile(f"(?!</?think>)(?={names})(.)", re.S)  # replies do mean these two
+        self._special, self._special_start = re.compile(f"({names})"), re.compile(f"(?={names})(.)", re.S)
         self._encode = lru_cache(4096)(self._encode_piece)  # a turn recurs in every later prompt of its episode
 
-        question = Message("user", "?")
         call = [agent_turn("", (ToolCall("f", "{}", "call_0"),)), Message("tool", "?", tool_call_id="call_0")]
-        self._folds_system = self._shortens_ids = False
-        self._folds_system = "SYSTEM" not in self._try([Message("system", "SYSTEM"), question])
-        self._shortens_ids = not self._try([question, *call])
+        self._folds_system, self._shortens_ids, self._parts_thoughts = False, False, True
+        end = self._special.search(self._render([QUESTION, agent_turn("REPLY")], (), False).rpartition("REPLY")[2])
+        if not end:
+            raise UserError(f"{name}'s chat template does not end a reply with one of its special tokens. {MEND}")
+        self._end = end[0]
+        self.stop_tokens = {self._specials[self._end][0], tokenizer.eos_token_id} - {None}
+        self._folds_system = "SYSTEM" not in self._try([Message("system", "SYSTEM"), QUESTION])
+        self._shortens_ids = not self._try([QUESTION, *call])
+        thinking = self._try([QUESTION, agent_turn("<think>THOUGHT</think>REPLY")])
+        self._parts_thoughts = "<think>THOUGHT</think>" in "".join(thinking.split())
         if self._folds_system:
             warn_once(f"{name}'s chat template has no system role, so system text opens the first user message.")
-        end = self._special.search(self._render([question, agent_turn("REPLY")], (), False).rpartition("REPLY")[2])
-        if not end:
-            raise UserError(f"{name}'s chat template does not end a reply with a special token. {MEND}")
-        self._end = end[0]
-        self.stop_tokens = {self._specials[self._end][0], tokenizer.eos_token_id}
 
     def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """The tokens after which the model writes its reply."""
+        self._check_calls(messages, tools, True)
         text = self._render(messages, tools, True)
-        names = [call.name for message in messages for call in message.tool_calls]
-        results = [message.content for message in messages if message.role == "tool"]
-        if names or results:
-            probe = [replace(m, content="RESULT") if m.role == "tool" else m for m in messages]
-            if self._render(probe, tools, True).count("RESULT") < len(results) or any(n not in text for n in names):
-                raise UserError(f"{self.name}'s chat template does not keep tool calls and their results. {MEND}")
         if any(tool["function"]["name"] not in text for tool in tools):
             warn_once(f"{self.name}'s chat template leaves out the tool schemas, so the model does not see them.")
         return [token for piece in self._pieces(text) for token in self._encode(*piece)[0]]
@@ -75,8 +76,9 @@ class Template:
         """A reply's tokens, and which of them are its action. They do not depend on the prompt."""
         if step.sampled is not None:
             return list(step.sampled), slice(None)
-        reply, question = step.reply, Message("user", "?")
-        head, whole = self._render([question], step.tools, True), self._render([question, reply], step.tools, False)
+        turns = [QUESTION, step.reply]
+        self._check_calls(turns, step.tools, False)
+        head, whole = self._render([QUESTION], step.tools, True), self._render(turns, step.tools, False)
         if not whole.startswith(head):
             raise UserError(
                 f"{self.name}'s chat template opens a reply with {head[-40:]!r}, which this one does not continue. "
@@ -84,30 +86,21 @@ class Template:
             )
         text = whole[len(head) :]
         text = text[: text.rindex(self._end) + len(self._end)] if self._end in text else text.rstrip()
-        if any(call.name not in text.rpartition("</think>")[2] for call in reply.tool_calls):
-            raise UserError(f"{self.name}'s chat template does not keep tool calls. {MEND}")
-        thought, _, said = (part.strip() for part in self._escape(reply.content).rpartition("</think>"))
-        if said not in text or thought.rpartition("<think>")[2].strip() not in text:
-            warn_once(f"{self.name}'s chat template drops part of some replies, which is then not trained.")
-        start = text.rfind("</think>") + len("</think>") if "</think>" in text else 0
-        stop = len(text.removesuffix(self._end))
-        if reply.tool_calls:  # they follow the content
-            start = text.index(said, start) + len(said) if said in text[start:] else start
-        else:
-            onwards = self._escape(reply.content[reply.labelled("action")[0].start :]).rstrip()
-            start = text.rfind(onwards, start, stop)
-            start, stop = (start, start + len(self._escape(reply.action))) if start >= 0 else (0, 0)
-        text = f"{text[:start]}{ESCAPE}0{text[start:stop]}{ESCAPE}5{text[stop:]}"
-        tokens, labels = self._labelled(text, opens=False)
-        marked = [i for i, label in enumerate(labels) if label == 0]
-        return tokens, slice(marked[0], marked[-1] + 1) if marked else slice(None)  # no action: the whole reply
+        start, stop = self._action(step.reply, text.removesuffix(self._end))
+        text = f"{text[:start]}{ESCAPE}0{text[start:stop]}{ESCAPE}{TEMPLATE}{text[stop:]}"
+        # Read on from the header, as the tokenizer would. Where a token straddles the two, the header's tokens stand.
+        (opening, _), (tokens, labels) = self._labelled(head), self._labelled(head + text)
+        if tokens[: len(opening)] != opening:
+            opening, (tokens, labels) = [], self._labelled(text, opens=False)
+        action = [i for i, label in enumerate(labels[len(opening) :]) if label == 0]
+        return tokens[len(opening) :], slice(action[0], action[-1] + 1) if action else slice(None)
 
     def labels(self, step: Step) -> list[str]:
         """One of `LABELS` for each token of a step's prompt."""
         latest = max((i for i, message in enumerate(step.prompt) if message.role == "assistant"), default=-1)
-        marked = [self._marked(message, i < latest) for i, message in enumerate(step.prompt)]
-        tools = [tool | {"function": _described(tool["function"])} for tool in step.tools]
-        tokens, labels = self._labelled(self._render(marked, tools, True, marked=True), opens=True)
+        marked = [_marked(message, past=i < latest) for i, message in enumerate(step.prompt)]
+        tools = [_described(tool) for tool in step.tools]
+        tokens, labels = self._labelled(self._render(marked, tools, True, marked=True))
         if tokens != self.prompt(step.prompt, step.tools):
             raise UserError(f"{self.name}'s chat template rewrites messages, so their regions cannot be followed.")
         return [LABELS[label] for label in labels]
@@ -115,27 +108,42 @@ class Template:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def _escape(self, text: str, marked: bool = False) -> str:
-        text = text if marked else text.replace(ESCAPE, f"{ESCAPE}=")
-        return self._special_start.sub(rf"\1{ESCAPE}.", text) if self._special.search(text) else text
+    def _action(self, reply: Message, text: str) -> tuple[int, int]:
+        """Where a reply's action stands in its rendered text. Nowhere, if it has none: the whole reply then counts."""
+        thought, _, said = (part.strip() for part in self._escape(reply.content, reply=True).rpartition("</think>"))
+        if said not in text or thought.rpartition("<think>")[2].strip() not in text:
+            warn_once(f"{self.name}'s chat template drops part of some replies, which is then not trained.")
+        if reply.tool_calls:  # they follow the content, and any thought that the template adds
+            rest = text.split("</think>", max(1, reply.content.count("</think>")))[-1]
+            rest = rest if reply.tool_calls[0].name in rest else text  # that tag was in an argument
+            return len(text) - len(rest.lstrip().removeprefix(said).lstrip()), len(text)
+        start = text.rfind(self._escape(reply.content[reply.labelled("action")[0].start :], reply=True).rstrip())
+        return (start, start + len(self._escape(reply.action, reply=True))) if start >= 0 else (0, 0)
 
-    def _marked(self, message: Message, past: bool) -> Message:
-        default = {"system": "instructions", "assistant": "history"}.get(message.role, "observation")
-        labels = [default] * len(message.content)
-        for region in reversed(REGIONS):
-            for start, end, _ in (span for span in message.spans if span.label == region):
-                labels[start:end] = [region] * (end - start)
-        content = ""
-        for label, run in groupby(zip(message.content, labels, strict=True), lambda pair: pair[1]):
-            label = "history" if past and label == "observation" else label
-            content += _mark("".join(character for character, _ in run), label)
-        calls = tuple(
-            call._replace(
-                arguments=json.dumps(_map_text(lambda text: _mark(text, "history"), json.loads(call.arguments)))
-            )
-            for call in message.tool_calls
-        )
-        return replace(message, content=content, tool_calls=calls)
+    def _check_calls(self, messages: Sequence[Message], tools: Tools, opens_reply: bool) -> None:
+        """Give each call and each result a text of its own, and see that the template shows them all."""
+        probes: list[str] = []
+
+        def probe() -> str:
+            probes.append(f"{ANCHOR}{len(probes)}x")
+            return probes[-1]
+
+        def probed(message: Message) -> Message:
+            calls = tuple(call._replace(arguments=json.dumps({"a": probe()})) for call in message.tool_calls)
+            return replace(message, content=probe() if message.role == "tool" else message.content, tool_calls=calls)
+
+        if any(message.tool_calls or message.role == "tool" for message in messages):
+            text = self._render([*map(probed, messages)], tools, opens_reply)
+            if not all(probe in text for probe in probes):
+                raise UserError(f"{self.name}'s chat template does not keep every tool call and result. {MEND}")
+
+    def _escape(self, text: str, marked: bool = False, reply: bool = False) -> str:
+        text = text if marked else text.replace(ESCAPE, f"{ESCAPE}=")
+        if not self._special.search(text):
+            return text
+        parts = THINK.split(text) if reply else [text]
+        parts[::2] = [self._special_start.sub(rf"\1{ESCAPE}.", part) for part in parts[::2]]
+        return "".join(parts)
 
     def _try(self, messages: Sequence[Message]) -> str:
         try:
@@ -144,30 +152,32 @@ class Template:
             return ""
 
     def _render(self, messages: Sequence[Message], tools: Tools, opens_reply: bool, marked: bool = False) -> str:
-        def escape(text: str) -> str:
-            return self._escape(text, marked)
+        escape = partial(self._escape, marked=marked)
 
         def call_id(name: str) -> str:  # Mistral's templates insist on nine letters or digits
-            return hashlib.sha256(name.encode()).hexdigest()[:9] if self._shortens_ids else escape(name)
+            return hashlib.sha256(name.encode()).hexdigest()[:9] if self._shortens_ids else self._escape(name)
 
         turns: list[dict[str, Any]] = []
         names: dict[str | None, str] = {}
         for message in messages:
-            turn: dict[str, Any] = {"role": message.role, "content": escape(message.content)}
+            content = escape(message.content, reply=message.role == "assistant")
+            turn: dict[str, Any] = {"role": message.role, "content": content}
+            if self._parts_thoughts and message.role == "assistant" and (parts := THOUGHT.fullmatch(content)):
+                turn |= parts.groupdict()  # some templates would put an empty thought before one in the content
             for name, arguments, number in message.tool_calls:
                 names[number] = escape(name)
-                function = {"name": names[number], "arguments": _map_text(escape, json.loads(arguments), keys=True)}
+                function = {"name": names[number], "arguments": _map_text(escape, json.loads(arguments), self._escape)}
                 turn.setdefault("tool_calls", []).append(
                     {"id": call_id(number), "type": "function", "function": function}
                 )
             if message.tool_call_id is not None:
                 turn |= {"tool_call_id": call_id(message.tool_call_id), "name": names.get(message.tool_call_id, "")}
             if self._folds_system and message.role == "user" and turns and turns[-1]["role"] == "system":
-                turn["content"] = f"{turns.pop()['content']}\n\n{turn['content']}"
+                turn["content"] = f"{turns.pop()['content']}\n\n{content}"
             turns.append(turn)
         if self._folds_system:
             turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
-        schemas = _map_text(escape, list(tools), keys=True) or None
+        schemas = _map_text(escape, list(tools), self._escape) or None
         try:
             return self.tokenizer.apply_chat_template(
                 turns, schemas, tokenize=False, add_generation_prompt=opens_reply, **self.kwargs
@@ -186,49 +196,77 @@ class Template:
             pieces.append((special, piece, opens and not special))
         return pieces
 
-    def _encode_piece(self, special: str | None, text: str, opens: bool) -> tuple[list[int], list[int]]:
-        """Token ids, and each one's label: the foremost among its characters."""
-        parts, label, plain, labels = re.split(f"{ESCAPE}(.)", text), 5, [], []
+    def _encode_piece(
+        self, special: str | None, text: str, opens: bool, label: int = TEMPLATE
+    ) -> tuple[list[int], list[int], int]:
+        """Token ids; each one's label, the foremost among its characters; and the label that holds afterwards."""
+        tokens, found = ([self._specials[special][0]], [label]) if special else ([], [])
+        # Some tokenizers put a space before a text. After the anchor they act as they do after a special token.
+        plain, skip = ("", 0) if opens else (ANCHOR, 1)
+        parts, labels = re.split(f"{ESCAPE}(.)", text), [label] * len(plain)
         for code, part in zip([".", *parts[1::2]], parts[::2], strict=True):
             label = int(code) if code.isdigit() else label
-            plain.append(ESCAPE * (code == "=") + part)
-            labels += [label] * len(plain[-1])
-        # Some tokenizers put a space before a text. After the anchor they act as they do after a special token.
-        anchor = "" if opens else ANCHOR
-        encoding, skip = self._text.encode(anchor + "".join(plain), add_special_tokens=False), bool(anchor)
-        labels = [5] * len(anchor) + labels
-        found = [min(labels[start:end], default=5) for start, end in encoding.offsets[skip:]] if parts[1:] else []
-        first = [self._specials[special][0]] if special else []
-        return first + encoding.ids[skip:], [5] * len(first) + (found or [5] * (len(encoding) - skip))
+            plain += ESCAPE * (code == "=") + part
+            labels += [label] * (len(plain) - len(labels))
+        encoding = self._text.encode(plain, add_special_tokens=False)
+        if reserved := self._reserved.intersection(encoding.ids):  # a unigram model finds them in its own vocabulary
+            raise UserError(f"{self.name}'s tokenizer cannot spell {self.decode([*reserved])} as text. Remove it.")
+        found += [min(labels[start:end], default=TEMPLATE) for start, end in encoding.offsets[skip:]]
+        return tokens + encoding.ids[skip:], found, label
 
-    def _labelled(self, text: str, opens: bool) -> tuple[list[int], list[int]]:
-        pieces = [self._encode(*piece) for piece in self._pieces(text, opens)]
-        return [token for tokens, _ in pieces for token in tokens], [label for _, labels in pieces for label in labels]
+    def _labelled(self, text: str, opens: bool = True) -> tuple[list[int], list[int]]:
+        tokens, labels, label = [], [], TEMPLATE
+        for piece in self._pieces(text, opens):
+            more, found, label = self._encode(*piece, label)
+            tokens += more
+            labels += found
+        return tokens, labels
+
+
+def _marked(message: Message, past: bool) -> Message:
+    """A message with its regions marked in its text. A past observation is history."""
+    if message.role == "assistant":
+        history = partial(_mark, label="history")
+        content = "".join(part if THINK.match(part) else history(part) for part in THINK.split(message.content))
+        calls = tuple(
+            ToolCall(history(name), json.dumps(_map_text(history, json.loads(arguments))), number)
+            for name, arguments, number in message.tool_calls
+        )
+        return replace(message, content=content, tool_calls=calls)
+    text = message.content
+    labels = ["instructions" if message.role == "system" else "observation"] * len(text)
+    for region in reversed(REGIONS):
+        for start, end, _ in (span for span in message.spans if span.label == region):
+            labels[start:end] = [region] * (end - start)
+    return replace(message, content=_mark_each(text, ["history" if past and x == "observation" else x for x in labels]))
 
 
 def _mark(text: str, label: str) -> str:
-    """Label a text. The marks stay inside its blanks and its thought's tags, which templates cut at."""
-    parts = re.split(r"(</?think>)", text.replace(ESCAPE, f"{ESCAPE}="))
-    parts[::2] = [
-        p.replace(p.strip(), f"{ESCAPE}{LABELS.index(label)}{p.strip()}{ESCAPE}5", 1) if p.strip() else p
-        for p in parts[::2]
+    return _mark_each(text, [label] * len(text))
+
+
+def _mark_each(text: str, labels: list[str]) -> str:
+    """Label each character. The marks stay inside the outer blanks, which templates trim."""
+    start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
+    runs = [
+        f"{ESCAPE}{LABELS.index(label)}" + "".join(text[i] for i in run).replace(ESCAPE, f"{ESCAPE}=")
+        for label, run in groupby(range(start, stop), labels.__getitem__)
     ]
-    return "".join(parts)
+    return f"{text[:start]}{''.join(runs)}{ESCAPE}{TEMPLATE}{text[stop:]}" if runs else text
 
 
-def _described(schema: Any) -> Any:
-    """A tool schema with its descriptions labelled as instructions."""
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: _mark(value, "instructions") if key == "description" and isinstance(value, str) else _described(value)
-        for key, value in schema.items()
-    }
+def _described(schema: Any, key: str = "") -> Any:
+    """A tool schema with its names and descriptions marked as instructions. Templates branch on the rest."""
+    if isinstance(schema, dict):
+        return {key: _described(value, key) for key, value in schema.items()}
+    if key in ("name", "description") and isinstance(schema, str):
+        return _mark(schema, "instructions")
+    return _map_text(lambda text: text.replace(ESCAPE, f"{ESCAPE}="), schema)
 
 
-def _map_text(function: Callable[[str], str], value: Any, keys: bool = False) -> Any:
+def _map_text(function: Callable[[str], str], value: Any, keys: Callable[[str], str] = str) -> Any:
     if isinstance(value, dict):
-        return {function(key) if keys else key: _map_text(function, item, keys) for key, item in value.items()}
+        return {keys(key): _map_text(function, item, keys) for key, item in value.items()}
     if isinstance(value, list):
         return [_map_text(function, item, keys) for item in value]
     return function(value) if isinstance(value, str) else value
