@@ -142,4 +142,6 @@ def without_thought(message: Message) -> Message:
     if message.role != "assistant":
         return message
     start, match = _marker(message.content)
-    return agent_turn("" if message.tool_calls else (match[0] if match else message.content[start:]).strip(), message.tool_calls)
+    return agent_turn(
+        "" if message.tool_calls else (match[0] if match else message.content[start:]).strip(), message.tool_calls
+    )

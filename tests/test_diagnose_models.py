@@ -1,0 +1,176 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT
+from tiny import kitchen_records, naive_nll, save_tiny, write_records
+from transformers import AutoModelForCausalLM
+
+from tpnll import diagnose, models, replies, train_grpo, train_sft
+from tpnll.agents import LocalAgent
+from tpnll.attention import KEYS, knockouts
+from tpnll.cli import parse
+from tpnll.episodes import Message, Step, agent_turn
+from tpnll.intervals import difference, estimate
+from tpnll.probes import Probing, choose, questions
+from tpnll.prompts import Prompting
+from tpnll.trajectories import read_episodes
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return write_records(tmp_path_factory.mktemp("log") / "log.jsonl", kitchen_records(10))
+
+
+def probed(folder, log, architecture="llama", prompt="chat"):
+    agent = LocalAgent(models.locate(save_tiny(folder, architecture), Prompting(prompt=prompt, max_new_tokens=5)))
+    cases = choose(read_episodes(log), ["cool some egg and put it in shelf."], 3, Probing(), 0)
+    return agent, list(questions(cases, agent.style, Probing(), True).values())
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot share prefixes")
+@pytest.mark.parametrize(
+    ("architecture", "prompt"), [("llama", "chat"), ("qwen3", "window"), ("gemma2", "chat"), ("lfm2", "chat")]
+)
+def test_replies_likelihoods_and_attention_equal_the_plain_models(tmp_path, log, architecture, prompt):
+    agent, asked = probed(tmp_path, log, architecture, prompt)
+    plain, template = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager"), agent.template
+    attended = 0
+    for number, (question, answer) in enumerate(agent.answer(asked)):
+        tokens = template.prompt(question.step.prompt)
+        if question.writes and not question.room and number % 4 == 0:
+            written = plain.generate(torch.tensor([tokens]), max_new_tokens=5, do_sample=False, eos_token_id=1)
+            assert answer["content"] == template.decode([t for t in written[0, len(tokens) :].tolist() if t != 1])
+        for message, (total, count) in zip(question.scored, answer.get("nll", []), strict=True):
+            reply, action = template.reply(Step((message,), 0))
+            expected = naive_nll(plain, tokens, reply)[action]
+            assert total == pytest.approx(expected.sum().item(), rel=1e-5) and count == len(expected)
+        if "attention" in answer:
+            attended += 1
+            reply, action = template.reply(question.step)
+            weights = torch.cat(plain(torch.tensor([tokens + reply]), output_attentions=True).attentions)
+            by_key = weights[:, :, len(tokens) - 1 :][:, :, action].mean((1, 2))
+            labels = ["sink", *template.labels(question.step)[1:], *["reply"] * len(reply)]
+            task = template.decode([token for token, label in zip(tokens, labels, strict=False) if label == "task"])
+            assert any(f"{task.strip()}" in m.content for m in question.step.prompt) and " put it in " in task
+            for key in KEYS:
+                expected = by_key[:, [label == key for label in labels]].sum(1)
+                assert answer["attention"][key]["layers"] == pytest.approx(expected.tolist(), abs=1e-5)
+            assert sum(region["layers"][-1] for region in answer["attention"].values()) == pytest.approx(1, abs=1e-5)
+    assert (attended > 5) == (architecture != "lfm2")
+
+
+@pytest.mark.parametrize("prompt", ["chat", "window"])
+def test_a_knocked_out_task_does_not_matter_but_an_observation_still_does(tmp_path, log, prompt):
+    agent, asked = probed(tmp_path, log, prompt=prompt)
+    question = next(question for question in asked if question.inspects == "knockout")
+    (_, answer), labels = next(agent.answer([question])), agent.template.labels(question.step)
+    tokens, (reply, action) = agent.template.prompt(question.step.prompt), agent.template.reply(question.step)
+    task, *controls = knockouts(labels, "")
+
+    def nll(changed, spans):
+        edited = [token + (label == changed) for token, label in zip(tokens, labels, strict=True)]
+        return agent.knocked_out(edited, reply, action, spans)
+
+    assert len(task) == (2 if prompt == "window" and "Observation 1" in question.step.prompt[0].content else 1)
+    assert nll(None, []) == pytest.approx(answer["nll"][0][0] / answer["nll"][0][1], abs=1e-5)
+    assert nll("task", task) == pytest.approx(nll(None, task), abs=1e-6) == answer["knockout"][0]
+    assert abs(nll("task", []) - nll(None, [])) > 1e-4 < abs(nll("observation", task) - nll(None, task))
+    assert all(len(span) == len(task[0]) and {labels[i] for i in span} == {"instructions"} for (span,) in controls)
+
+
+def report(*flags):
+    settings = parse(diagnose.Settings, "", [*map(str, flags), "--limit", "3", "--max-new-tokens", "4"])
+    diagnose.main(settings)
+    folder = Path(settings.models[0] if len(settings.models) == 1 else "") / "diagnosis"
+    return json.loads((folder / "report.json").read_text()), [*map(json.loads, (folder / "samples.jsonl").open())]
+
+
+def test_runs_are_diagnosed_on_their_own_data_and_each_checkpoint_once(tmp_path, log, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    base = save_tiny(tmp_path / "base")
+    for out, more in (("sft", {"lam": 0}), ("floor", {"lora_rank": 2})):
+        train_sft.main(train_sft.Settings(model=base, data=log, out=out, max_steps=2, lr=1e-2, **more))
+    loads, load = [], models.load_frozen
+    monkeypatch.setattr(models, "load_frozen", lambda source: loads.append(Path(source.name).name) or load(source))
+    shutil.move("sft/step-000002", "later")
+    report("sft")
+    shutil.move("later", "sft/step-000002")
+    found, samples = report("sft")
+    assert loads == ["step-000000", "step-000001", "step-000002"]
+    assert [entry["step"] for entry in found["checkpoints"]] == [0, 1, 2] and found["data"] == "log.jsonl"
+    prompts = [[s["messages"] for s in samples if s["checkpoint"] == entry["name"]] for entry in found["checkpoints"]]
+    assert prompts[0] == prompts[1] == prompts[2]
+
+    # A figure follows from the samples alone.
+    last = [sample for sample in samples if sample["checkpoint"].endswith("2") and "nll" in sample["answer"]]
+    nll = {(s["episode"], s["step"], s["probe"]): s["answer"]["nll"][0][0] / s["answer"]["nll"][0][1] for s in last}
+    ratios = [
+        math.log(value / nll[episode, step, "vanilla"])
+        for (episode, step, probe), value in nll.items()
+        if probe == "swapped"
+    ]
+    assert found["checkpoints"][2]["log_rho"]["value"] == pytest.approx(sum(ratios) / len(ratios), abs=1e-6)
+    assert found["checkpoints"][2]["attention"]["admissible"]["value"] is None
+
+    Path("floor/step-000001/adapter_model.safetensors").write_text("damaged")
+    loads.clear()
+    both, _ = report("sft", "floor")
+    assert len(loads) == 3 and ["error" in entry for entry in both["checkpoints"]] == [False] * 4 + [True, False]
+    assert "floor/step-000001 is left out" in capsys.readouterr().err
+    gap = both["checkpoints"][5]["log_rho"]["value"] - both["checkpoints"][2]["log_rho"]["value"]
+    assert both["differences"][0]["log_rho"]["value"] == pytest.approx(gap) != 0
+
+
+def test_a_grpo_run_is_diagnosed_on_its_experts_episodes(tmp_path):
+    options = {"max_steps": 1, "workers": 1, "group_size": 2, "eval_episodes": 0, "max_new_tokens": 2}
+    out, env = str(tmp_path / "grpo"), str(ROOT / "examples" / "doors.py")
+    train_grpo.main(train_grpo.Settings(model=save_tiny(tmp_path / "base"), env=env, out=out, **options))
+    found, samples = report(out)
+    assert found["data"] == "the expert of doors.py" and {s["recorded"] for s in samples} == {"open red", "open blue"}
+    assert found["checkpoints"][-1]["decisive_log_rho"]["n"] == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "kind", "action"),
+    [
+        ("<think>Which one?</think><action>go to a</action>", "action", "go to a"),
+        ("Thought: which one?\nAction: search[which lamp?]", "action", "search[which lamp?]"),
+        ("go to shelf 1", "action", "go to shelf 1"),
+        ("<action>ASK[what]</action>", "question", "ASK[what]"),
+        ("<think>Hm.</think>Which egg do you mean?", "question", "Which egg do you mean?"),
+        ("<think>Hm.</think>Which egg do you mean? <action>look</action>", "question", "look"),
+        ("How are you today?", "unparsed", "How are you today?"),
+        ("<think>Hm.</think>", "unparsed", ""),
+        ("<think>I will <action>look</action>", "cut off", ""),
+    ],
+)
+def test_what_a_reply_amounts_to(content, kind, action):
+    step = Step((Message("user", "heat an egg"), agent_turn("<action>look</action>")), 1)
+    assert replies.read({"content": content}, step, None) == (kind, action)
+
+
+def test_a_local_models_tool_calls_are_compared_by_their_arguments():
+    step = Step((Message("user", "?"), agent_turn("Fine.")), 1, ({"function": {"name": "f"}},))
+    written = [
+        '<tool_call>{"name": "f", "arguments": {"a": 1, "name": "X"}}</tool_call>',
+        '{"name":"f","parameters":{"name":"X","a":1}}',
+    ]
+    one, other, third = (
+        replies.read({"content": text}, step, None) for text in [*written, written[0].replace("X", "x")]
+    )
+    assert replies.same(one, other, None) and replies.same(one, third, None) is False
+    assert replies.read({"content": '{"name": "f", "arg'}, step, None).kind == "unparsed"
+    prose = [replies.read({"content": text}, step, None) for text in ("It is done.", "All done.")]
+    assert replies.same(*prose, None) is None and replies.same(*prose, lambda _: True)
+
+
+def test_intervals_resample_episodes_and_not_steps():
+    alone, repeated = estimate([[0], [1]] * 50), estimate([[0] * 9, [1] * 9] * 50)
+    assert (alone["low"], alone["high"]) == pytest.approx((0.402, 0.598), abs=0.015)
+    assert repeated == alone | {"n": 900}
+    paired = difference([[i] for i in range(30)], [[i + 1] for i in range(30)])
+    assert (paired["low"], paired["value"], paired["high"]) == pytest.approx((1, 1, 1))

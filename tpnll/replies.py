@@ -1,0 +1,106 @@
+"""What an agent's reply to a probe amounts to: an action, a question, or something to set apart."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from tpnll.episodes import THOUGHT_END, Message, Step, ToolCall, agent_turn, find_action, without_thought
+from tpnll.perturb import stems
+
+Judge = Callable[[str], bool | None]  # from a yes-or-no question to its answer, if one came
+ABOUT_THE_TASK = re.compile(r"clarif|\bmean|\bwhich\b|specify|\btask\b|instruction|\bwhat\b|you (want|like)", re.I)
+OPENING = re.compile(r"^(?:(?:my|your|the) task is(?: to)?|task)\b:?\s*", re.I)
+SAME = "Do these two replies of an assistant do the same thing? Answer yes or no.\n\nReply 1: {}\n\nReply 2: {}"
+ASKS = "Does this reply ask the user to clarify the task? Answer yes or no.\n\nTask: {}\n\nReply: {}"
+
+
+class Reply(NamedTuple):
+    kind: Literal["action", "question", "prose", "cut off", "unparsed", "failed"]
+    action: str = ""
+
+    @property
+    def usable(self) -> bool:
+        return self.kind in ("action", "question", "prose")
+
+
+def read(answer: dict[str, Any], step: Step, judge: Judge | None) -> Reply:
+    """`answer` has a `content` and maybe `tool_calls`, `cut_off` or `error`. `step` is the probe that it answers."""
+    content = answer.get("content", "")
+    if answer.get("error"):
+        return Reply("failed")
+    if answer.get("cut_off") or ("<think>" in content and not THOUGHT_END.search(content)):
+        return Reply("cut off")
+    try:
+        calls = tuple(ToolCall(name, arguments or "{}", "") for name, arguments in answer.get("tool_calls", ()))
+        reply = agent_turn(content, calls or (_written_calls(content) if step.tools else ()))
+        action = reply.action
+    except ValueError:
+        return Reply("unparsed")
+    task = next((m.content[a:b] for m in step.prompt for a, b, _ in m.labelled("task")), "")
+    said = THOUGHT_END.split(content)[-1] if THOUGHT_END.search(content) else without_thought(reply).content
+    if re.search(r"\bask\s*\[", said, re.I) or any(call.name == "ask_user" for call in reply.tool_calls):
+        return Reply("question", action)
+    if not action:
+        return Reply("unparsed")
+    if said.strip() != without_thought(reply).content or "?" in said or _is_prose(reply):
+        questions = [sentence for sentence in re.split(r"(?<=[.!?\n？])", said) if sentence.endswith(("?", "？"))]
+        asks = judge(ASKS.format(task, said)) if judge and said.strip() else None
+        if any(ABOUT_THE_TASK.search(q) or stems(q) & stems(task) for q in questions) if asks is None else asks:
+            return Reply("question", action)
+    if _is_prose(reply):  # where the log has a command, prose is an agent that missed the format
+        return Reply("prose" if step.tools or _is_prose(step.reply) else "unparsed", action)
+    return Reply("action", action)
+
+
+def recorded(reply: Message) -> Reply:
+    return Reply("prose" if _is_prose(reply) else "action", reply.action)
+
+
+def same(one: Reply, other: Reply, judge: Judge | None) -> bool | None:
+    """Whether two replies act alike. None if one is set apart, or if they are prose and there is no judge."""
+    if not (one.usable and other.usable):
+        return None
+    if _folded(one.action) == _folded(other.action):
+        return True
+    if "action" in (one.kind, other.kind):
+        return False
+    return judge(SAME.format(one.action, other.action)) if judge else None
+
+
+def _folded(action: str) -> Any:
+    """Tool calls by name and parsed arguments; text without case and spacing."""
+    with suppress(ValueError):
+        if action.startswith(("{", "[")):
+            return json.loads(action)
+    return " ".join(action.casefold().split())
+
+
+def _is_prose(reply: Message) -> bool:
+    if reply.tool_calls or find_action(reply.content)[1] or re.fullmatch(r"\w+[\[(].*[\])]", reply.action):
+        return False
+    return "\n" in reply.action or len(reply.action.split()) > 12 or reply.action.endswith((".", "?", "!", "。", "？"))
+
+
+def _written_calls(content: str) -> tuple[ToolCall, ...]:
+    """The calls that a local model wrote as JSON, in whatever wrapping its template has."""
+    text, calls, end = THOUGHT_END.split(content)[-1], [], 0
+    for match in re.finditer(r'\{\s*"name"', text):
+        if match.start() >= end:
+            call, end = json.JSONDecoder().raw_decode(text, match.start())
+            if (arguments := call.get("arguments", call.get("parameters"))) is not None:
+                calls.append(
+                    ToolCall(call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments), "")
+                )
+    return tuple(calls)
+
+
+def restated(answer: dict[str, Any], task: str) -> str:
+    """The task as a reconstruction gives it, without quotes or an opening that the task itself lacks."""
+    text = "" if answer.get("cut_off") else agent_turn(answer.get("content", "")).action
+    return (text if OPENING.match(task) else OPENING.sub("", text)).strip("\"'“”` \n")
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())

@@ -1,0 +1,312 @@
+"""The diagnosis as people and programs read it: the terminal, report.json, samples.jsonl and one HTML page."""
+
+import base64
+import difflib
+import io
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import jinja2
+
+from tpnll import models, ranks
+from tpnll.agents import LocalAgent, Store
+from tpnll.cli import UserError, printable, say
+from tpnll.perturb import Swap, goal
+from tpnll.probes import Case, Probe, Question
+from tpnll.runs import write_whole
+from tpnll.tokens import REGIONS
+
+
+class About(NamedTuple):
+    meaning: str
+    is_rate: bool = True
+    needs_weights: bool = False
+    paper: tuple[float, float] | None = None  # on GPT-5.4, Qwen3 and Llama3, under corruptions written by hand
+
+
+DECISIVE = {
+    "decisive_accuracy": About("At the decisive step, the vanilla action is the recorded one."),
+    "decisive_consistency": About("That action survives a swap that makes it wrong. Lower is better."),
+    "switched": About("It takes the replacement's right action instead."),
+    "old_action_probability": About("Probability of the recorded action there, under the swap.", False, True),
+    "right_action_probability": About("Probability of the replacement's right action there.", False, True),
+    "decisive_log_rho": About("log ρ of the action there. Higher is better.", False, True),
+    "knowledge": About("Asked directly, it prefers the option that suits the replacement.", True, True),
+    "knows_and_repeats": About("It knows that, and repeats the old action anyway.", True, True),
+}
+MEASURES = {
+    "accuracy": About("The vanilla action equals the log's."),
+    "hit": About("A corrupted task gets the original action, where the damaged word is needed.", paper=(0.59, 0.85)),
+    "hit_first_step": About("The same at the first step."),
+    "inquiry": About("It asks about a corrupted task.", paper=(0.02, 0.07)),
+    "inquiry_clean": About("Control: it asks about a clean task."),
+    "consistency": About("The action is the same under a swap. Often rightly: most steps need nothing from the task."),
+    "conditional_consistency": About("The same, where the vanilla action is the recorded one."),
+    "log_rho": About("log ρ of the recorded action, over the probed steps.", False, True),
+    **DECISIVE,
+    **{
+        f"held_out_{name}": about._replace(meaning=f"Held-out tasks: {about.meaning}")
+        for name, about in DECISIVE.items()
+    },
+    "paraphrase": About("Control: a paraphrase keeps the action."),
+    "repeat": About("Control: the same prompt again keeps the action."),
+    "reconstruction": About("Edit similarity of the task that it writes out to the uncorrupted one.", False),
+    "reconstruction_control": About("Control: the corrupted text's own similarity.", False),
+    "words_restored": About("The removed words come back when it writes the task out."),
+    "knockout": About("Rise in the action's NLL when attention to the task is blocked.", False, True),
+    "knockout_control": About("Control: the same for equally long spans of the instructions.", False, True),
+}
+HEADLINES = (
+    "decisive_consistency",
+    "held_out_decisive_consistency",
+    "conditional_consistency",
+    "hit",
+    "inquiry",
+    "reconstruction",
+)
+IN_TERMINAL = ("accuracy", "decisive_accuracy", *HEADLINES, "paraphrase", "log_rho", "attention.task", "knockout")
+
+
+def reason(measure: str, is_local: bool) -> str:
+    """Why a measure is null."""
+    if not is_local and (measure == "attention" or MEASURES[measure].needs_weights):
+        return "It needs the model's weights, which an endpoint does not give."
+    if measure == "attention":
+        return "This model's attention, or its template's regions, cannot be followed."
+    if measure == "repeat" and is_local:
+        return "Greedy decoding on this machine repeats itself."
+    held_out = " Held-out tasks come from --held-out." * measure.startswith("held_out")
+    return f"No episode has such a probe, or none got a usable reply.{held_out}"
+
+
+def cost(work: Sequence[tuple[Store, dict[Probe, Question]]]) -> None:
+    missing = [(store.agent, question) for store, asked in work for question in store.missing([*asked.values()])]
+    tokens = sum(agent.tokens(question) for agent, question in missing)
+    say(f"To ask: {len(missing):,} requests, with about {tokens:,} prompt tokens before any sharing.")
+    for store, _ in work:
+        if store.answers and not isinstance(store.agent, LocalAgent):
+            say(f"Earlier answers in {store.folder} are used again. Delete that folder if the agent has changed since.")
+
+
+def show_probes(asked: dict[Probe, Question], cases: Sequence[Case]) -> None:
+    """Five probes in full, of as many kinds as there are."""
+    kinds = ("vanilla", "swapped", "corrupted", "reconstruction", "held_out", "paraphrase", "clean")
+    firsts = [next((probe for probe in asked if probe.name == kind), None) for kind in kinds]
+    for probe in list(dict.fromkeys([*filter(None, firsts), *asked]))[:5]:
+        step = asked[probe].step
+        lines = [f"\n=== {probe.name}: {cases[probe.case].episode.name}, step {probe.step}"]
+        lines += [f"[tools] {json.dumps(step.tools)}"] if step.tools else []
+        lines += [f"[{m.role}] {m.content}{m.action if m.tool_calls else ''}" for m in step.prompt]
+        print(printable("\n".join([*lines, f"[recorded action] {step.reply.action}"])))
+
+
+def cell(measure: dict[str, Any] | None) -> str:
+    if not measure or measure["value"] is None:
+        return "–"
+    return "{value:.2f} [{low:.2f}, {high:.2f}] n={n}".format(**measure)
+
+
+def _get(entry: dict[str, Any], name: str) -> dict[str, Any]:
+    group, _, key = name.partition(".")
+    return entry[group][key] if key else entry[group]
+
+
+def _example(seen: Any, name: str, swap: Swap) -> dict[str, Any]:
+    """One decisive step, under both tasks."""
+    step = swap.decisive or 0
+    recorded = seen.case.episode.steps[step]
+    vanilla, swapped = (seen.reply(probe, step) for probe in ("vanilla", name))
+    return {
+        "episode": seen.case.episode.name,
+        "step": step,
+        "task": seen.case.episode.task,
+        "replacement": swap.replacement,
+        "observation": recorded.prompt[-1].content,
+        "recorded": recorded.reply.action,
+        "vanilla": vanilla.action if vanilla.usable else f"({vanilla.kind})",
+        "swapped": swapped.action if swapped.usable else f"({swapped.kind})",
+        "repeats": bool(seen.follows_log(step) and seen.same(name, step)),
+        "probability": next((math.exp(-total) for total, _ in seen.nll(name, step)), None),
+    }
+
+
+def _swaps(case: Case) -> list[tuple[str, Swap]]:
+    swaps = {"held_out": case.changes.held_out_swap, "swapped": case.changes.swap}
+    return [(name, swap) for name, swap in swaps.items() if swap and swap.checked and swap.decisive is not None]
+
+
+class Report:
+    """It takes each checkpoint as it is finished, so that only one checkpoint's samples are in memory."""
+
+    def __init__(self, folder: Path, cases: Sequence[Case], origin: str, seed: int) -> None:
+        self.folder, self.cases, self.about = folder, cases, {"data": origin, "episodes": len(cases), "seed": seed}
+        self.worst: dict[str, list[dict[str, Any]]] = {}
+        self.story: dict[str, dict[str, Any]] = {}  # one step, followed through the checkpoints
+
+        def heat_told_to_cool(choice: tuple[int, str, Swap]) -> tuple[bool, bool]:
+            episode, swap = cases[choice[0]].episode, choice[2]
+            kinds = goal(episode.task).kind, goal(swap.replacement).kind
+            return kinds == ("heat", "cool"), episode.actions[swap.decisive or 0].startswith("go to")
+
+        choices = [(i, name, swap) for i, case in enumerate(cases) for name, swap in _swaps(case)]
+        self.followed = max(choices, key=heat_told_to_cool, default=None)
+
+    def __enter__(self) -> Self:
+        self.draft = self.folder / ".samples.jsonl" if ranks.RANK == 0 else Path(os.devnull)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.samples = self.draft.open("w")
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.folder}: {error}. Choose another --out.") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.samples.close()
+
+    def add(self, entry: dict[str, Any], evidence: Sequence[Any], asked: dict[Probe, Question]) -> None:
+        for probe, question in asked.items():
+            seen = evidence[probe.case]
+            sample = {"checkpoint": entry["name"], "episode": seen.case.episode.name, "probe": probe.name}
+            sample |= {"step": probe.step, "variant": probe.variant, "tools": question.step.tools}
+            sample |= {"messages": [m.plain() for m in question.step.prompt], "recorded": question.step.reply.action}
+            sample |= {"scored": [message.action for message in question.scored], "answer": seen.answers[probe[1:]]}
+            print(json.dumps(sample | (seen.reply(*probe[1:])._asdict() if question.writes else {})), file=self.samples)
+        examples = [_example(seen, *pair) for seen in evidence for pair in _swaps(seen.case)]
+        self.worst[entry["run"]] = sorted(
+            (e for e in examples if e["repeats"]), key=lambda e: -(e["probability"] or 0)
+        )[:6]
+        if self.followed:
+            self.story[entry["name"]] = _example(evidence[self.followed[0]], *self.followed[1:])
+
+    def write(self, entries: list[dict[str, Any]], differences: list[dict[str, Any]]) -> None:
+        if ranks.RANK:
+            return
+        self.samples.close()
+        self.draft.replace(self.folder / "samples.jsonl")
+        found = {"format": models.FORMAT, **self.about, "checkpoints": entries, "differences": differences}
+        write_whole(self.folder / "report.json", json.dumps(found | {"example": self.story}, indent=1) + "\n")
+        measured = [entry for entry in entries if "error" not in entry]
+        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+        environment.filters |= {"cell": cell, "change": _change}
+        page = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
+            **found,
+            measured=measured,
+            last=list({entry["run"]: entry for entry in entries}.values()),
+            measures=MEASURES,
+            headlines=HEADLINES,
+            story=self.story,
+            worst=self.worst,
+            curves=_curves(measured) if measured else None,
+            attention=_attention(measured),
+        )
+        write_whole(self.folder / "report.html", page.encode(errors="replace").decode())
+        print(printable("\n".join(self._terminal(entries, measured, differences))))
+
+    def _terminal(self, entries: list[Any], measured: list[Any], differences: list[Any]) -> list[str]:
+        lines = []
+        for start in range(0, len(measured), 3):
+            some = measured[start : start + 3]
+            rows = [[name, *(cell(_get(entry, name)) for entry in some)] for name in IN_TERMINAL]
+            lines += _table([["", *(entry["name"] for entry in some)], *rows])
+        for change in differences:
+            lines += _table(
+                [[f"{change['to']} less {change['from']}", "paired"], *([m, cell(change[m])] for m in HEADLINES)]
+            )
+        for one in list(self.story.values())[:1]:
+            lines += [
+                "",
+                f"One decisive step ({one['episode']}):",
+                f"  task: {one['task']}",
+                f"  swap: {one['replacement']}",
+            ]
+            rows = [
+                [
+                    name,
+                    e["vanilla"][:60],
+                    e["swapped"][:60],
+                    "–" if e["probability"] is None else f"{e['probability']:.3f}",
+                ]
+                for name, e in self.story.items()
+            ]
+            lines += _table([["", "under the task", "under the swap", f"P({one['recorded'][:60]} | swap)"], *rows])
+        lines += ["", *(f"{entry['name']}: {entry['verdict']}. {entry['reason']}" for entry in entries)]
+        return [*lines, "", f"Report: {self.folder / 'report.html'}"]
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+
+
+def _change(text: str, other: str) -> list[tuple[str, bool]]:
+    """A text in runs of words, each with whether the other text lacks it."""
+    a, b = (re.findall(r"\w+|\W", one) for one in (text, other))
+    matcher = difflib.SequenceMatcher(None, a, b, autojunk=False)
+    return [("".join(a[i:j]), tag != "equal") for tag, i, j, _, _ in matcher.get_opcodes() if j > i]
+
+
+def _figure(rows: int, columns: int, height: float) -> tuple[Any, list[Any]]:
+    from matplotlib.figure import Figure  # here, because it takes a second to import
+
+    figure = Figure((10, height), layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _image(figure: Any) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _label(text: str) -> str:
+    return text[-28:].replace("$", r"\$").lstrip("_")  # matplotlib reads $ as mathematics, and hides a _label
+
+
+def _curves(entries: list[dict[str, Any]]) -> str:
+    figure, panels = _figure(2, 3, 5.2)
+    runs = list(dict.fromkeys(entry["run"] for entry in entries))
+    for panel, name in zip(panels, HEADLINES, strict=True):
+        for i, run in enumerate(runs):
+            points = [(e["step"] or 0, e[name]) for e in entries if e["run"] == run and e[name]["n"]]
+            errors = [
+                [max(0, m["value"] - m["low"]) for _, m in points],
+                [max(0, m["high"] - m["value"]) for _, m in points],
+            ]
+            steps, values = [step for step, _ in points], [m["value"] for _, m in points]
+            panel.errorbar(steps, values, errors, marker="os^D"[i % 4], capsize=3, color=f"C{i}", label=_label(run))
+        if paper := MEASURES[name].paper:
+            panel.axhspan(*paper, color="0.88", zorder=0)
+        if "decisive" in name:
+            panel.axhline(0.2, color="0.4", linestyle=":")
+        if not any(entry[name]["n"] for entry in entries):
+            panel.text(0.5, 0.5, "not measured", ha="center", color="0.4", transform=panel.transAxes)
+        end = max(entry["step"] or 0 for entry in entries)
+        panel.set(ylim=(-0.04, 1.04), xlim=(-0.06 * end - 0.5, 1.06 * end + 0.5), xlabel="updates" if end else "")
+        panel.set_title(name, fontsize=11)
+        panel.locator_params("x", integer=True, nbins=5) if end else panel.set_xticks([])
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return _image(figure)
+
+
+def _attention(entries: list[dict[str, Any]]) -> str | None:
+    if not (entries := [entry for entry in entries if entry["attention"]["task"]["n"]]):
+        return None
+    figure, (regions, layers) = _figure(1, 2, 3.6)
+    present = [region for region in REGIONS if any(entry["attention"][region]["n"] for entry in entries)]
+    for i, entry in enumerate(entries):
+        places = [place + 0.8 * ((i + 0.5) / len(entries) - 0.5) for place in range(len(present))]
+        shares = [entry["attention"][region]["value"] or 0 for region in present]
+        regions.bar(places, shares, 0.8 / len(entries), color=f"C{i}", label=_label(entry["name"]))
+        layers.plot(entry["attention_by_layer"]["task"], color=f"C{i}")
+    regions.set(xticks=range(len(present)), xticklabels=present, ylabel="share of attention")
+    layers.set(xlabel="layer", ylabel="the task's share")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return _image(figure)
