@@ -1,0 +1,32 @@
+"""The swap on another trainer's GRPO batch. Call it once the advantages are known, before the first update."""
+
+import random
+
+import torch
+
+from tpnll.kernels.scorer import reply_nll
+from tpnll.perturb import swap
+
+
+@torch.no_grad()
+def swap_losers(rollouts, pool, tokenizer, policy, reference, seed, k=20, temperature=1.0):
+    """Yield the rollouts, with about k% of the losing ones under another task. Advantages and replies stay.
+
+    A rollout is {task, advantage, steps}, and a step is {messages, prompt_ids, reply_ids, old_logp, ref_logp}.
+    `pool` is perturb.Pool(all tasks), and `seed` is new for each batch and rank.
+    """
+    for i, rollout in enumerate(rollouts):
+        drawn = rollout["advantage"] < 0 and random.Random(f"{seed} {i}").random() < k / 100
+        if not drawn or not (replacement := pool.draw(rollout["task"], f"{seed} {i}")):
+            yield rollout
+            continue
+        messages = [swap(step["messages"], rollout["task"], replacement) for step in rollout["steps"]]
+        prompts = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        replies = [step["reply_ids"] for step in rollout["steps"]]  # as sampled, never tokenized again
+        # Both are scored under the swapped prompt. Otherwise the first ratio is far from 1, and is clipped.
+        old, ref = (reply_nll(model, prompts, replies, temperature) for model in (policy, reference))
+        steps = [
+            step | {"messages": messages[j], "prompt_ids": prompts[j], "old_logp": -old[j], "ref_logp": -ref[j]}
+            for j, step in enumerate(rollout["steps"])
+        ]
+        yield rollout | {"task": replacement, "steps": steps}

@@ -1,0 +1,36 @@
+"""The floor loss in a loop of your own. Beside this file: perturb.py, kernels/ as scoring/, floor_loss in floor.py."""
+
+import torch
+import torch.distributed as dist
+from floor import floor_loss
+from scoring.scorer import paired_nll
+
+from perturb import swap
+
+
+def steps(tokenizer, messages, task, replacement):
+    """Yield each step's vanilla prompt, swapped prompt and reply, as token ids."""
+    swapped = swap(messages, task, replacement)
+    for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
+        prompts = tokenizer.apply_chat_template([messages[:i], swapped[:i]], add_generation_prompt=True).input_ids
+        reply = tokenizer.apply_chat_template(messages[: i + 1]).input_ids[len(prompts[0]) :]
+        yield *prompts, reply[: reply.index(tokenizer.eos_token_id) + 1]  # up to the end-of-turn token
+
+
+def train(model, reference, tokenizer, optimizer, batches, pool, lam=0.1):
+    """Yield each update's loss. A batch is a list of (messages, task), and `pool` is perturb.Pool(all tasks)."""
+    for update, batch in enumerate(batches):
+        rows = [row for messages, task in batch for row in steps(tokenizer, messages, task, pool.draw(task, update))]
+        vanilla, swapped, replies = zip(*rows, strict=True)
+        with torch.no_grad():
+            frozen = paired_nll(reference, vanilla, swapped, replies)
+        nll, nll_swapped = paired_nll(model, vanilla, swapped, replies)
+        lengths = nll.new_tensor([len(reply) for reply in replies])
+        counts = nll.new_tensor([sum(map(len, replies)), len(replies)])
+        if dist.is_initialized():  # the ranks' gradients are averaged, so each divides by the mean counts
+            dist.all_reduce(counts.div_(dist.get_world_size()))
+        loss = (nll * lengths).sum() / counts[0] + lam * floor_loss(nll, nll_swapped, *frozen).sum() / counts[1]
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
