@@ -11,13 +11,15 @@ The last line on stdout is the scores, as JSON. --out is training data as it sta
 import gzip
 import json
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from tpnll import models, ranks
 from tpnll.cli import UserError, flag, launch, printable, progress, say, warn
+from tpnll.envs import Game
+from tpnll.episodes import agent_turn
 from tpnll.prompts import Prompting
 from tpnll.rollouts import Environments, Playing, Policy, Rollout, Turn, check_grammar, model_policy, summary
 
@@ -37,103 +39,125 @@ class Settings(Prompting, Playing):
     list_tasks: bool = flag(False, "print the split's distinct tasks, which make a --pool, and stop")
 
 
+def choose(games: list[Game], settings: Settings) -> list[Game]:
+    """The split's first games of the kind that was asked for."""
+    chosen = [game for game in games if settings.kind in (None, game.kind)]
+    if not chosen:
+        kinds = ", ".join(sorted({game.kind for game in games})) or "none"
+        raise UserError(f"No game matches. The task types in --split {settings.split} are: {kinds}.")
+    if settings.list_tasks:
+        return chosen
+    if settings.episodes and settings.episodes > len(chosen):
+        warn(f"There are only {len(chosen)} such games.")
+    return chosen[: settings.episodes or (1 if settings.policy == "human" or settings.task else 50)]
+
+
 def human(rollouts: dict[int, Rollout]) -> dict[int, Turn]:
-    (rollout,) = rollouts.values()
-    print(printable("\n\n".join(message.content for message in rollout.messages[-1 if rollout.turns else 0 :])))
-    try:
+    """The policy that asks at the keyboard."""
+    turns = {}
+    for slot, rollout in rollouts.items():
+        news = rollout.messages[-1:] if rollout.turns else rollout.messages
+        print(printable("\n\n".join(message.content for message in news)))
         while (action := input("> " if rollout.turns else "(? lists the actions)\n> ").strip()) in ("?", ""):
-            print(printable("\n".join(rollout.messages[-1].admissible)))
-    except EOFError:
-        raise KeyboardInterrupt from None
-    return {0: Turn(f"<action>{action}</action>")}
+            print(printable("\n".join(news[-1].admissible) or "This environment lists none."))
+        turns[slot] = Turn(f"<action>{action}</action>")
+    return turns
 
 
-def show(rollout: Rollout, policy: Policy, task: str | None) -> None:
-    """Print an episode. With `task`, also what the policy does in each of its states when told that instead."""
-    print(f"\n=== {printable(rollout.game.id)}")
-    for step in rollout.episode().steps:
-        print(printable(f"{step.prompt[-1].content}\n> {step.reply.content}"))
+def transcript(rollout: Rollout, policy: Policy, task: str | None) -> Iterator[str]:
+    """An episode's steps. With `task`, also what the policy does in each of its states when told that instead."""
+    yield f"\n=== {rollout.game.id}"
+    for i, step in enumerate(rollout.episode().steps):
+        yield f"{step.prompt[-1].content}\n> {step.reply.content}"
         if task:
             messages = [message.with_task(task) for message in step.prompt]
-            state = Rollout(
-                replace(rollout.game, task=task), rollout.seed, messages, rollout.turns[: step.index // 2 - 1]
-            )
-            for turn in policy({0: state}).values():
-                same = "  (unchanged)" if turn.text == step.reply.content else ""
-                print(printable(f"> {turn.text}  ← told {task!r}{same}"))
+            state = Rollout(replace(rollout.game, task=task), rollout.seed, messages, rollout.turns[:i])
+            turn = policy({0: state}).get(0, Turn("(the context is full)"))
+            same = not turn.cut_off and agent_turn(turn.text).action == step.reply.action
+            yield f"> {turn.text}  ← told {task!r}" + "  (unchanged)" * same
+
+
+def worth_keeping(rollout: Rollout, settings: Settings) -> bool:
+    return not rollout.crash and (rollout.success if settings.policy == "expert" else bool(rollout.turns))
 
 
 def append(path: str, record: dict[str, Any]) -> None:
     """One write for each episode, so that an interruption or another rank cannot split it."""
     line = (json.dumps(record) + "\n").encode()
     try:
-        with open(path, "ab", buffering=0) as file:
+        with open(path, "ab") as file:
             file.write(gzip.compress(line, mtime=0) if path.endswith(".gz") else line)
     except OSError as error:
-        raise UserError(f"Cannot write to --out: {error}. The episodes written so far are whole.") from error
+        raise UserError(f"Cannot write to --out: {error}. Its earlier episodes are whole.") from error
 
 
-def table(scores: dict[str, Any]) -> Iterable[str]:
+def report(rollouts: list[Rollout], settings: Settings) -> None:
+    """A table for people on stderr, and the same as JSON on stdout."""
+    scores = summary(rollouts)
     width = max(map(len, ["all", *scores["kinds"]]))
-    yield f"{'':{width}}  episodes  success [95%]      score [95%]        steps  invalid"
+    say(f"{'':{width}}  episodes  success [95%]      score [95%]        steps  invalid")
     for kind, row in [*scores["kinds"].items(), ("all", scores)]:
         if row["episodes"]:
-            rates = (
-                f"{row[name]:.2f} [{row[f'{name}_low']:.2f}, {row[f'{name}_high']:.2f}]"
-                for name in ("success", "score")
-            )
-            yield f"{kind:{width}}  {row['episodes']:8}  {'  '.join(rates)}  {row['steps']:5.1f}  {row['invalid'] or 0:7.1%}"
+            say(ROW.format(kind.ljust(width), row["invalid"] or 0, **row))
+    if scores["crashed"]:
+        warn(f"{scores['crashed']} of {len(rollouts)} episodes crashed, and are in no score.")
+    if scores["out_of_context"]:
+        warn(
+            f"{scores['out_of_context']} episodes ended when the model's context was full. --prompt window is shorter."
+        )
+    if scores["cut_off"]:
+        warn(f"{scores['cut_off']:.0%} of the replies were cut off. Raise --max-new-tokens if they need the room.")
+    if settings.out:
+        say(f"Wrote {sum(worth_keeping(r, settings) for r in rollouts)} of {len(rollouts)} episodes to {settings.out}.")
+    if ranks.RANK == 0:
+        print(json.dumps(scores))
+
+
+ROW = (
+    "{}  {episodes:8}  {success:.2f} [{success_low:.2f}, {success_high:.2f}]  "
+    "{score:.2f} [{score_low:.2f}, {score_high:.2f}]  {steps:5.1f}  {:7.1%}"
+)
 
 
 def main(settings: Settings) -> int:
-    by_hand, by_model = settings.policy == "human", settings.policy not in ("human", "expert")
-    if settings.task and not by_model:
+    by_hand, shown = settings.policy == "human", settings.show or bool(settings.task)
+    source = None if settings.policy in ("human", "expert") else models.locate(settings.policy, settings)
+    if settings.task and not source:
         raise UserError("--task replays a model's episode. Name the model with --policy.")
     with ranks.together():
         if settings.out and (Path(settings.out).exists() or not Path(settings.out).parent.is_dir()):
             raise UserError(f"{settings.out} exists, or its folder does not. Give --out a new file.")
-    source = models.locate(settings.policy, settings) if by_model else None
-    settings = replace(settings, workers=1) if by_hand else settings
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    with Environments(settings) as environments:
-        games = environments.games(settings.split)
-        kinds = ", ".join(sorted({game.kind for game in games})) or "none"
-        if not (games := [game for game in games if settings.kind in (None, game.kind)]):
-            raise UserError(f"No game matches. The task types in --split {settings.split} are: {kinds}.")
+    with Environments(replace(settings, workers=1) if by_hand else settings) as environments:
+        games = choose(environments.games(settings.split), settings)
         if settings.list_tasks:
             print(printable("\n".join(sorted({game.task for game in games}))))
             return 0
-        if settings.episodes and settings.episodes > len(games):
-            warn(f"There are only {len(games)} such games.")
-        games = ranks.share(games[: settings.episodes or (1 if by_hand or settings.task else 50)])
-
         policy: Policy = human if by_hand else environments.expert
         if source:
             check_grammar(source, settings.env)
             policy = model_policy(models.load_frozen(source), source, settings.workers, settings.temperature)
-        rollouts = environments.play((Rollout(game, f"{settings.seed} {game.id}") for game in games), policy)
-        finished, interrupted = [], False
-        try:
-            for rollout in rollouts if by_hand else progress(rollouts, "playing", len(games)):
-                finished.append(rollout)
-                worth_keeping = rollout.success or (settings.policy != "expert" and rollout.turns)
-                if settings.out and worth_keeping and not rollout.crash:
-                    append(settings.out, rollout.record(Path(settings.env).name))
-                if settings.show or settings.task:
-                    show(rollout, policy, settings.task)
-                if (by_hand or settings.show or settings.task) and not rollout.crash:
-                    print(printable(f"{rollout.messages[-1].content}\nScore: {rollout.score:g}"))
-        except KeyboardInterrupt:
-            interrupted = True
 
-    scores = summary([rollout for part in ([finished] if interrupted else ranks.gather(finished)) for rollout in part])
-    say("\n".join(table(scores)))
-    if scores["cut_off"]:
-        warn(f"{scores['cut_off']:.0%} of the replies were cut off. Raise --max-new-tokens if they need the room.")
-    if ranks.RANK == 0:
-        print("\n" * by_hand + json.dumps(scores))
-    return 130 if interrupted else int(not scores["episodes"])
+        games, finished = ranks.share(games), []
+        rollouts = environments.play((Rollout(game, f"{settings.seed} {game.id}") for game in games), policy)
+        try:
+            for rollout in rollouts if by_hand or shown else progress(rollouts, "playing", len(games)):
+                finished.append(rollout)
+                if settings.out and worth_keeping(rollout, settings):
+                    append(settings.out, rollout.record(settings.env))
+                if shown:
+                    print(printable("\n".join(transcript(rollout, policy, settings.task))))
+                if (by_hand or shown) and not rollout.crash:
+                    print(printable(f"{rollout.messages[-1].content}\nScore: {rollout.score:g}"))
+        except (KeyboardInterrupt, EOFError):
+            print()
+            report(finished, settings)  # this rank's alone: the others may be gone
+            return 130
+
+    finished = [rollout for part in ranks.gather(finished) for rollout in part]
+    report(finished, settings)
+    return int(all(rollout.crash for rollout in finished))
 
 
 if __name__ == "__main__":

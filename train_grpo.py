@@ -7,12 +7,12 @@ rollout is swapped with probability k/100, and takes the original's place; its o
 those under the swapped prompt; a flat group is dropped. docs/method.md has the reasons.
 """
 
-import math
 import random
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +29,9 @@ from tpnll.plan import digest
 from tpnll.reference import locate_reference
 from tpnll.rollouts import Environments, Playing, Rollout, check_grammar, model_policy, summary
 from tpnll.runs import Training, open_run
+
+TIE = 1e-9  # rewards this close differ by rounding alone
+Replacement = Callable[[str, object], str | None]  # (task, seed) → another task, if there is one
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,13 @@ class Sample:
     old: Tensor | None = None
     reference: Tensor | None = None
 
+    def sequences(self) -> list[list[int]]:
+        return [self.prompt + self.reply]
+
+
+def reward(rollout: Rollout, penalty: float) -> float:
+    return rollout.score - penalty * rollout.malformed
+
 
 def advantages(rewards: Tensor) -> Tensor:
     """[rollouts of a group] → the same."""
@@ -79,40 +89,34 @@ def grpo_loss(
     return beta * kl - clipped, kl
 
 
+def with_advantages(group: list[Rollout], penalty: float) -> list[tuple[Rollout, float]]:
+    """A crashed rollout leaves its group. A group that is then flat teaches nothing, and is dropped whole."""
+    group = [rollout for rollout in group if not rollout.crash]
+    rewards = torch.tensor([reward(rollout, penalty) for rollout in group], dtype=torch.float64)
+    if len(group) < 2 or rewards.max() - rewards.min() < TIE:
+        return []
+    return list(zip(group, advantages(rewards).tolist(), strict=True))
+
+
 def swap_losers(
-    groups: list[list[Rollout]],
-    source: models.Source,
-    replacement: Callable[[str, str], str | None],
-    settings: Settings,
-) -> tuple[list[list[Sample]], dict[str, float]]:
+    groups: list[list[Rollout]], source: models.Source, replacement: Replacement, settings: Settings
+) -> tuple[list[list[Sample]], Counter[str]]:
     """The steps of each rollout that is trained, and counts of what happened."""
-    trained = []
-    counts: Any = Counter()
+    trained, counts = [], Counter[str]()
     for group in groups:
-        counts["crashed"] += sum(bool(rollout.crash) for rollout in group)
-        group = [rollout for rollout in group if not rollout.crash]
-        rewards = [rollout.score - settings.penalty * rollout.malformed for rollout in group]
-        counts.update(rollouts=len(group), success=sum(rollout.success for rollout in group))
-        counts["reward"] += sum(rewards)
-        if len(group) < 2 or math.isclose(min(rewards), max(rewards), abs_tol=1e-9):
-            counts["flat_groups"] += 1
-            continue
-        for rollout, advantage in zip(
-            group, advantages(torch.tensor(rewards, dtype=torch.float64)).tolist(), strict=True
-        ):
-            negative = advantage < -1e-9  # a reward at the mean may round to either side
+        graded = with_advantages(group, settings.penalty)
+        counts["flat_groups"] += not graded
+        for rollout, advantage in graded:
+            negative = advantage < -TIE
             drawn = negative and random.Random(f"swap {rollout.seed}").random() < settings.k / 100
-            steps = examples(
-                Draw(rollout.episode(), replacement(rollout.game.task, rollout.seed) if drawn else None),
-                source,
-                "reply",
-            )
-            swapped = [Sample(step.swapped, step.reply, advantage) for step in steps if step.swapped]
-            swapped = swapped if len(swapped) == len(steps) else []  # whole or not at all
-            counts.update(negative=negative, swapped=bool(swapped), unswappable=drawn and not swapped)
+            task = replacement(rollout.game.task, rollout.seed) if drawn else None
+            steps = examples(Draw(rollout.episode(), task), source, "reply")
+            swapped = bool(task) and all(step.swapped for step in steps)  # whole or not at all
             if not swapped or settings.swap == "add":
                 trained.append([Sample(step.prompt, step.reply, advantage) for step in steps])
-            trained.append(swapped)
+            if swapped:
+                trained.append([Sample(step.swapped, step.reply, advantage) for step in steps if step.swapped])
+            counts.update(negative=negative, swapped=swapped, unswappable=drawn and not swapped)
     return trained, counts
 
 
@@ -143,95 +147,118 @@ def measure(model: Model, reference: Model | None, batches: list[list[Sample]], 
     return {"loss": totals["loss"], "kl": totals["kl"] if reference and tokens else None, "reply_tokens": tokens}
 
 
-def batch_of(games: list[Game], number: int, settings: Settings) -> list[tuple[int, Game]]:
-    """A batch's games, each with its place in the endless, reshuffled stream of them."""
-    places = range(number * settings.batch_size, (number + 1) * settings.batch_size)
-    return [
-        (i, random.Random(f"{settings.seed} {i // len(games)}").sample(games, len(games))[i % len(games)])
-        for i in places
-    ]
+def groups_of(games: list[Game], batch: int, settings: Settings) -> list[list[Rollout]]:
+    """This rank's groups of a batch, not yet played. The games come as an endless stream, reshuffled each epoch."""
+    groups = []
+    for place in ranks.share(range(batch * settings.batch_size, (batch + 1) * settings.batch_size)):
+        epoch, i = divmod(place, len(games))
+        game = random.Random(f"{settings.seed} {epoch}").sample(games, len(games))[i]
+        groups.append([Rollout(game, f"{settings.seed} {place} {game.id} {n}") for n in range(settings.group_size)])
+    return groups
+
+
+def play(rollouts: list[Rollout], model: Model, environments: Environments, temperature: float) -> dict[str, float]:
+    """Play the rollouts to their ends, with the weights as they are now. Returns where the time went."""
+    started, environments.seconds = time.perf_counter(), 0.0
+    list(
+        environments.play(rollouts, model_policy(model.sampler(), model.source, len(environments.workers), temperature))
+    )
+    stopping.check()
+    seconds = time.perf_counter() - started
+    return {"env_seconds": environments.seconds, "sampling_seconds": seconds - environments.seconds}
+
+
+def evaluate(held_out: dict[str, list[Game]], model: Model, environments: Environments) -> dict[str, Any]:
+    """Greedy scores on each split."""
+    scores = {}
+    for split, games in held_out.items():
+        rollouts = [Rollout(game) for game in ranks.share(games)]
+        play(rollouts, model, environments, temperature=0.0)
+        found = summary([rollout for part in ranks.gather(rollouts) for rollout in part])
+        scores |= {f"{split}_{name}": found[name] for name in ("episodes", "success", "score", "invalid", "crashed")}
+    return scores
+
+
+def tally(rollouts: list[Rollout], penalty: float) -> dict[str, float]:
+    """Sums over the rollouts, of which the crashed ones count apart."""
+    played = [rollout for rollout in rollouts if not rollout.crash]
+    sums = {name: sum(getattr(rollout, name) for rollout in played) for name in ("success", "malformed", "unanswered")}
+    return sums | {
+        "reward": sum(reward(rollout, penalty) for rollout in played),
+        "rollouts": len(played),
+        "crashed": len(rollouts) - len(played),
+    }
+
+
+def best_and_worst(groups: list[list[Rollout]], penalty: float) -> list[Rollout]:
+    """Two rollouts of one game, for a person to read."""
+    played = [rollout for group in groups[:1] for rollout in group if not rollout.crash]
+    played.sort(key=lambda rollout: -reward(rollout, penalty))
+    return played[:1] + played[1:][-1:]
+
+
+def complain(stalled: list[Counter[str]]) -> None:
+    """Say why nothing was learnt from these batches, and what to do about it."""
+    n = sum(stalled, Counter[str]())
+    if not n["rollouts"]:
+        raise UserError(f"Every episode of {len(stalled)} batches crashed. Mend the environment, and add --resume.")
+    warn(
+        f"Every group of the last {len(stalled)} batches was flat, at {n['success'] / n['rollouts']:.0%} success, so "
+        "nothing is learnt. If the model never wins, train it on demonstrations first (train_sft.py). If it always "
+        "does, use harder games. Else raise --group-size or --temperature."
+    )
 
 
 def train(settings: Settings, source: models.Source, environments: Environments) -> None:
     if not (games := environments.games(settings.split)):
         raise UserError(f"{settings.env} has no games in --split {settings.split}.")
-    held_out = {
-        split: environments.games(split)[: settings.eval_episodes]
-        for split in ("test", "ood")
-        if settings.eval_episodes
-    }
+    splits = ("test", "ood") if settings.eval_episodes else ()
+    held_out = {split: environments.games(split)[: settings.eval_episodes] for split in splits}
     replacement = replacer([game.task for game in games], settings.pool, settings.pairs)
     if settings.k and not any(replacement(game.task, 0) for game in games):
         raise UserError(f"All tasks of {settings.env} have one goal. Give others with --pool or --pairs, or use --k 0.")
     ref_source = locate_reference(settings.ref, source, settings)
     if ref_source.template.tokenizer.get_vocab() != source.template.tokenizer.get_vocab():
         raise UserError("The KL compares token by token, so --ref needs the tokenizer of --model.")
-    hashes = {
+    replacements = [replacement(game.task, 0) for game in games] if settings.pool or settings.pairs else []
+    hashes = {  # what a resumed run must find unchanged
         "games (--env)": digest((game.id, game.task) for game in games),
-        "replacements (--pool, --pairs)": digest(
-            replacement(g.task, 0) for g in games if settings.pool or settings.pairs
-        ),
+        "replacements (--pool, --pairs)": digest(replacements),
         "model": models.fingerprint(source),
         "reference": models.fingerprint(ref_source) if settings.ref else "",
     }
+
     with open_run(settings, source, settings.max_steps, hashes, settings.updates_per_batch) as run:
         if run.is_finished(evaluates=bool(held_out)):
             return
         model, optimizer = run.start()
         reference = Model(ref_source, settings) if settings.beta else None
+        stalled: list[Counter[str]] = []  # the counts of the latest batches, as long as all their groups were flat
 
-        def play(rollouts: list[Rollout], temperature: float) -> list[Rollout]:
-            policy = model_policy(model.sampler(), source, settings.workers, temperature)
-            list(environments.play(rollouts, policy))
-            stopping.check()
-            return rollouts
-
-        def evaluate() -> dict[str, Any]:
-            scores = {}
-            for split, some in held_out.items():
-                found = summary(sum(ranks.gather(play([*map(Rollout, ranks.share(some))], 0.0)), []))
-                scores |= {f"{split}_{name}": found[name] for name in ("episodes", "success", "score", "invalid")}
-            return scores
-
-        flat = 0
-        for update in run.updates(evaluate if held_out else None):
-            number, reused = divmod(update - 1, settings.updates_per_batch)
-            started, environments.seconds = time.perf_counter(), 0.0
+        for update in run.updates(partial(evaluate, held_out, model, environments) if held_out else None):
+            batch, reused = divmod(update - 1, settings.updates_per_batch)
+            seconds = {"env_seconds": 0.0, "sampling_seconds": 0.0}
             if not reused:
-                groups = [
-                    [Rollout(game, f"{settings.seed} {place} {game.id} {i}") for i in range(settings.group_size)]
-                    for place, game in ranks.share(batch_of(games, number, settings))
-                ]
-                play([rollout for group in groups for rollout in group], settings.temperature)
-                rollouts, counts = swap_losers(groups, source, replacement, settings)
-                batches = micro_batches(rollouts, lambda sample: [sample.prompt + sample.reply], settings.micro_tokens)
-                n = Counter(ranks.total(**counts))
-                if not n["rollouts"]:
-                    raise UserError("Every episode of a batch crashed. Mend the environment, and add --resume.")
-                for pick in (max, min) if groups else ():
-                    run.append(
-                        "rollouts", {"step": update} | pick(groups[0], key=lambda r: r.score).record(settings.env)
-                    )
-                flat = flat + 1 if n["flat_groups"] == settings.batch_size else 0
-                if flat % 10 == 3:
-                    warn(FLAT.format(flat, n["success"] / n["rollouts"]))
-            playing = time.perf_counter() - started
+                groups = groups_of(games, batch, settings)
+                rollouts = [rollout for group in groups for rollout in group]
+                seconds = play(rollouts, model, environments, settings.temperature)
+                trained, counts = swap_losers(groups, source, replacement, settings)
+                batches = micro_batches(trained, Sample.sequences, settings.micro_tokens)
+
+                n: Any = Counter(ranks.total(**counts, **tally(rollouts, settings.penalty)))
+                for rollout in best_and_worst(groups, settings.penalty):
+                    run.append("rollouts", {"step": update} | rollout.record(settings.env))
+                stalled = [*stalled, n] if n["flat_groups"] == settings.batch_size else []
+                if len(stalled) % 10 == 3:
+                    complain(stalled)
+
             metrics = measure(model, reference, batches, settings)
             outcome = optimizer.step(update, metrics["loss"], apply=metrics["reply_tokens"] > 0)
-            metrics |= {name: n[name] / n["rollouts"] for name in ("reward", "success")}
+
+            metrics |= {name: n[name] / n["rollouts"] if n["rollouts"] else None for name in ("reward", "success")}
             metrics |= {name: n[name] for name in ("negative", "swapped", "flat_groups")}
-            outcome |= {name: n[name] for name in ("crashed", "unswappable")}
-            run.log(
-                metrics,
-                outcome | {"env_seconds": environments.seconds, "sampling_seconds": playing - environments.seconds},
-            )
-
-
-FLAT = (
-    "Every group of the last {} batches was flat, at {:.0%} success, so nothing is learnt. If the model never wins, "
-    "train it on demonstrations first (train_sft.py). If it always does, use harder games. Else raise --group-size "
-    "or --temperature."
-)
+            outcome |= {name: n[name] for name in ("crashed", "unswappable", "malformed")}
+            run.log(metrics, outcome | {"out_of_context": n["unanswered"]} | seconds)
 
 
 def main(settings: Settings) -> None:

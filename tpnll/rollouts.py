@@ -4,10 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tpnll import stopping
-from tpnll.cli import UserError, flag, say, warn
+from tpnll.cli import flag, say, warn
 from tpnll.decoding import Decoder, Request
 from tpnll.envs import Game, Observation
 from tpnll.envs.worker import Crash, Worker
@@ -60,8 +61,8 @@ class Rollout:
     def record(self, env: str) -> dict[str, Any]:
         """A line of training data."""
         messages = [m.plain() | ({"admissible": m.admissible} if m.admissible else {}) for m in self.messages]
-        about = {"format": FORMAT, "env": env, "game": self.game.id, "kind": self.game.kind, "task": self.game.task}
-        return about | {"success": self.success, "score": self.score, "messages": messages}
+        game = {"env": Path(env).name, "game": self.game.id, "kind": self.game.kind, "task": self.game.task}
+        return {"format": FORMAT, **game, "success": self.success, "score": self.score, "messages": messages}
 
 
 # From the rollouts that wait in each slot, to their replies. A rollout that gets none ends.
@@ -90,10 +91,7 @@ class Environments:
             worker.close()
 
     def games(self, split: str) -> list[Game]:
-        try:
-            return [Game(**game) for game in self.workers[0].ask("games", split)]
-        except TypeError as error:
-            raise UserError(f"{self.name}: games() must return a list of Game ({error}).") from error
+        return [Game(**game) for game in self.workers[0].ask("games", split)]
 
     def _call(self, name: str, rollouts: dict[int, Rollout], arguments: dict[int, list[Any]]) -> dict[int, Any]:
         """The answers of the slots that did not crash."""
@@ -105,19 +103,9 @@ class Environments:
                 answers[slot] = self.workers[slot].receive()
             except Crash as crash:
                 rollouts[slot].crash = f"{name}: {crash}"
-                warn(
-                    f"The environment crashed in {rollouts[slot].game.id}, which counts as no episode. {name}: {crash}"
-                )
+                warn(f"The environment crashed in {rollouts[slot].game.id}, which is counted apart. {name}: {crash}")
         self.seconds += time.perf_counter() - started
         return answers
-
-    def _observe(
-        self, name: str, rollouts: dict[int, Rollout], arguments: dict[int, list[Any]]
-    ) -> dict[int, Observation]:
-        try:
-            return {slot: Observation(**answer) for slot, answer in self._call(name, rollouts, arguments).items()}
-        except TypeError as error:
-            raise UserError(f"{self.name}: {name}() must return an Observation ({error}).") from error
 
     def expert(self, rollouts: dict[int, Rollout]) -> dict[int, Turn]:
         actions = self._call("expert", rollouts, {slot: [] for slot in rollouts})
@@ -130,24 +118,22 @@ class Environments:
             new = dict(zip([slot for slot in range(len(self.workers)) if slot not in playing], waiting, strict=False))
             if not new and not playing:
                 return
-            for slot, first in self._observe("reset", new, {slot: [new[slot].game] for slot in new}).items():
+            for slot, first in self._call("reset", new, {slot: [new[slot].game] for slot in new}).items():
                 playing[slot] = new[slot]
-                new[slot].messages = opening(self.instructions, new[slot].game.task, first)
+                new[slot].messages = opening(self.instructions, new[slot].game.task, Observation(**first))
             yield from (rollout for rollout in new.values() if rollout.crash)
 
-            turns = policy(playing)
-            for slot, turn in turns.items():
+            actions = {}
+            for slot, turn in policy(playing).items():
                 playing[slot].turns.append(turn)
-                playing[slot].messages.append(agent_turn(turn.text))
-            actions = {
-                slot: ["" if turn.cut_off else playing[slot].messages[-1].action] for slot, turn in turns.items()
-            }
-            observations = self._observe("step", playing, actions)
+                playing[slot].messages.append(reply := agent_turn(turn.text))
+                actions[slot] = ["" if turn.cut_off else reply.action]  # half a thought is no action
+            answers = self._call("step", playing, actions)
             for slot, rollout in list(playing.items()):
-                rollout.unanswered = slot not in turns and not rollout.crash
-                if seen := observations.get(slot):
+                rollout.unanswered = slot not in actions and not rollout.crash
+                if seen := Observation(**answers[slot]) if slot in answers else None:
                     rollout.messages.append(observed(rollout.game.task, seen))
-                    rollout.score, rollout.invalid = seen.score, rollout.invalid + (not seen.valid)
+                    rollout.score, rollout.invalid = float(seen.score), rollout.invalid + (not seen.valid)
                 if not seen or seen.done or len(rollout.turns) >= self.max_steps:
                     yield playing.pop(slot)
 

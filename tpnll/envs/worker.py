@@ -8,15 +8,17 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from multiprocessing.connection import Connection, Pipe
+from numbers import Integral, Real
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
 from tpnll.cli import UserError
-from tpnll.envs import BUILT_IN, Game
+from tpnll.envs import BUILT_IN, Game, Observation
 
 START_TIMEOUT = 600  # seconds, for loading an engine and listing its games
 
@@ -36,7 +38,7 @@ class Worker:
 
     def send(self, name: str, *arguments: Any) -> None:
         """Start a call, so that several workers can work at once."""
-        self.starting = self.process is None
+        self.starting, self.busy = self.process is None, True
         if self.process is None:
             self.connection, theirs = Pipe()
             path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
@@ -53,13 +55,13 @@ class Worker:
             self.connection.send_bytes(_encode([name, *arguments]))
 
     def receive(self, timeout: float | None = None) -> Any:
-        timeout = timeout or self.timeout
         try:
             if self.starting:
                 self._answer(START_TIMEOUT)
-            return self._answer(timeout)
+            answer, self.busy = self._answer(timeout or self.timeout), False
+            return answer
         except Crash:
-            self.close(patience=0)
+            self.close()
             raise
 
     def _answer(self, timeout: float) -> Any:
@@ -81,11 +83,12 @@ class Worker:
         except Crash as crash:
             raise UserError(f"The environment {self.env} does not work: {crash}") from crash
 
-    def close(self, patience: float = 3) -> None:
+    def close(self) -> None:
+        """An idle environment gets a moment to close itself. One in the middle of a call is not waited for."""
         if self.process:
             self.connection.close()
             with suppress(subprocess.TimeoutExpired):
-                self.process.wait(patience)
+                self.process.wait(0 if self.busy else 3)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # with its children, such as a JVM
             self.process.communicate()
@@ -108,13 +111,57 @@ def _create(name: str) -> Any:
     return defined["Env"]()
 
 
+def _are_texts(*values: Any) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _are_games(games: Any) -> bool:
+    return isinstance(games, list | tuple) and all(
+        isinstance(game, Game) and _are_texts(game.id, game.task, game.kind) and game.task.strip() for game in games
+    )
+
+
+def _is_observation(seen: Any) -> bool:
+    if not isinstance(seen, Observation) or not isinstance(seen.admissible, list | tuple):
+        return False
+    return _are_texts(seen.text, *seen.admissible) and isinstance(seen.score, Real) and 0 <= float(seen.score) <= 1
+
+
+OBSERVATION = "an Observation with a text, a list of admissible strings and a score from 0 to 1"
+MEMBERS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "instructions": ("a string", _are_texts),
+    "max_steps": ("a whole number, 1 or more", lambda steps: isinstance(steps, Integral) and int(steps) > 0),
+    "games": ("a list of Game, each with a task, and with strings in all fields", _are_games),
+    "reset": (OBSERVATION, _is_observation),
+    "step": (OBSERVATION, _is_observation),
+    "expert": ("a string", _are_texts),
+    "describe": ("a string", _are_texts),
+}
+
+
 def _call(env: Any, name: str, *arguments: Any) -> Any:
+    """A wrong answer is a mistake in the environment's code and would recur, so it ends the run, as no crash does."""
     if name == "describe" and not hasattr(env, name):
         return None
     if not hasattr(env, name):
         raise UserError(f"The environment's class Env has no `{name}`. docs/environments.md lists its members.")
-    member = getattr(env, name)
-    return member(Game(**arguments[0])) if name == "reset" else member(*arguments) if callable(member) else member
+    member, (wanted, is_right) = getattr(env, name), MEMBERS[name]
+    answer = member(Game(**arguments[0])) if name == "reset" else member(*arguments) if callable(member) else member
+    if not is_right(answer):
+        raise UserError(f"The environment's `{name}` must give {wanted}. It gave {_brief(repr(answer))}")
+    return answer
+
+
+def _brief(text: str) -> str:
+    return text if len(text) < 300 else f"{text[:150]} ... {text[-150:]}"
+
+
+def _explained(error: Exception, env: str) -> str:
+    """An error and where it arose: in the user's own file, if it came through that."""
+    frames = [f for f in extract_tb(error.__traceback__) if f.filename != __file__ and f.filename[0] != "<"]
+    frames = [frame for frame in frames if frame.filename == env] or frames
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def _serve(name: str, connection: Connection) -> None:
@@ -134,8 +181,7 @@ def _serve(name: str, connection: Connection) -> None:
             except UserError as error:
                 answer = _encode(["mistake", str(error)])
             except Exception as error:
-                frame = extract_tb(error.__traceback__)[-1]
-                answer = _encode(["crash", f"{error!r} at {frame.filename} line {frame.lineno}"])
+                answer = _encode(["crash", _explained(error, name)])
             connection.send_bytes(answer)
             if env is None:
                 return
