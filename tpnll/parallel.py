@@ -1,6 +1,7 @@
 """A model and its optimiser on one rank or many: whole or sharded, all weights or LoRA. Both trainers use it."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -78,6 +79,8 @@ class Model:
         """Each reply's token NLLs. A micro-batch that could not be cut down to size is checkpointed."""
         size = tree_size([[*prompt, *reply] for prompt, reply in zip(prompts, replies, strict=True)])
         self.checkpointing = self.settings.checkpointing or size > self.settings.micro_tokens
+        if self.sharded:  # FSDP searches its inputs for tensors, and would walk a list token by token
+            prompts, replies = ([array("l", tokens) for tokens in part] for part in (prompts, replies))
         with ranks.autocast():
             return reply_nll(self.scorer, prompts, replies, temperature)
 
@@ -99,6 +102,15 @@ class Model:
         for name, weight in self.network.named_parameters():
             if weight.requires_grad:
                 yield name, (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
+
+    def save(self, folder: Path) -> None:
+        """As `from_pretrained` or peft opens it. Every rank takes part, and the first one writes."""
+        state = {name: weight.cpu() for name, weight in self.whole_weights() if ranks.RANK == 0}
+        if ranks.RANK == 0:
+            stored = self.network.state_dict()
+            state |= {name: buffer for name, buffer in self.network.named_buffers() if name in stored}
+            options = {"save_embedding_layers": False} if self.settings.lora_rank else {}  # else peft asks the Hub
+            self.network.save_pretrained(folder, state_dict=state, **options)
 
     def sampler(self) -> Any:
         """The model to generate with. Sharded ranks could do so only in lockstep, so each fills a frozen copy."""
@@ -175,7 +187,7 @@ class Optimizer:
                 for name, weight in self.weights.items()
                 for key, value in self.adamw.state[weight].items()
             }
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             save_file(state, folder / f"rank-{ranks.RANK:05}.safetensors")
 
     def restore(self, folder: Path) -> None:

@@ -35,12 +35,19 @@ def device() -> torch.device:
     return chosen
 
 
+def leave() -> None:
+    """After a fault of this rank alone: exit without closing the group, for which NCCL would wait on the others."""
+    if device().type == "cuda":
+        atexit.unregister(dist.destroy_process_group)
+
+
 def has_bf16() -> bool:
     return device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def autocast() -> torch.autocast:
-    return torch.autocast(device().type, torch.bfloat16, enabled=has_bf16())
+    """Casts are cached only for inference: one made under `no_grad` would cut its weight off from the gradient."""
+    return torch.autocast(device().type, torch.bfloat16, enabled=has_bf16(), cache_enabled=not torch.is_grad_enabled())
 
 
 def gather(value: T) -> list[T]:

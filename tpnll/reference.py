@@ -49,11 +49,10 @@ def reference_scores(
         missing = None in scores
         if any(ranks.gather(missing)):
             model = model or Model(source, settings)
-            fresh = score(model, episodes if missing else [])
-            if missing:
-                scores, computed = [*fresh], computed + len(draws)
-                for path, one in zip(paths, fresh, strict=True):
-                    _write(path, one)
+            for i, fresh in enumerate(score(model, episodes if missing else [])):
+                if scores[i] is None:  # a pair that recurs keeps its first score
+                    scores[i], computed = fresh, computed + 1
+                    _write(paths[i], fresh)
         found.append([one or {} for one in scores])
     totals = Counter(ranks.total(computed=computed, **counts))
     say(f"Reference: {totals['computed']} episodes scored, {totals['episodes'] - totals['computed']} from the cache.")

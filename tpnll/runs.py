@@ -28,7 +28,7 @@ from tpnll.parallel import Model, Optimizer, Optimizing
 # A resumed run may change these: they leave its result alone, or the hashes stand for them.
 FREE = {
     *("out", "resume", "save_every", "eval_every", "keep", "tensorboard", "fsdp", "micro_tokens", "checkpointing"),
-    *("data", "pool", "pairs", "dry_run", "timeout"),
+    *("data", "pool", "pairs", "dry_run", "timeout", "workers"),
 }
 
 
@@ -57,6 +57,8 @@ def open_run(
             if ranks.RANK == 0:
                 _claim(Path(settings.out), settings, source, hashes, stack)
         run = Run(settings, source, updates, stride)
+        if len(set(ranks.gather((run.done, (run.folder / "run.json").exists())))) > 1:
+            raise UserError(f"The ranks see different folders at {run.folder}. Give an --out that every node shares.")
         stack.enter_context(stopping.deferred())
         if settings.tensorboard and ranks.RANK == 0:
             writer = need("torch.utils.tensorboard", "tensorboard").SummaryWriter
@@ -67,20 +69,30 @@ def open_run(
             run.save()
             say(f"Stopped after update {run.done}. Run the same command with --resume to go on.")
             raise
-        except (RuntimeError, MemoryError) as error:
-            if isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "allocate memory")):
+        except Exception as error:
+            ranks.leave()
+            if _out_of_memory(error):
+                workers = " or, if it struck in generation, --workers," * hasattr(settings, "workers")
                 raise UserError(
-                    f"Out of memory. Lower --micro-tokens (now {settings.micro_tokens}) and add --resume. If the "
-                    "weights themselves do not fit, use --lora-rank, or --fsdp on more ranks."
+                    f"Out of memory. Lower --micro-tokens (now {settings.micro_tokens}){workers} and add --resume. If "
+                    "that is not enough, use --fsdp on more ranks, or start again with --lora-rank or --prompt window."
                 ) from error
+            if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
+                sys.exit(f"error: Lost contact with another rank. See its output, and add --resume.\n{error}")
             raise
+
+
+def _out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "allocate memory"))
 
 
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):  # tokenizers has no type
+            raise
         raise UserError(
             f"Cannot write to {folder}: {error}. Earlier checkpoints are whole. Make room, and add --resume."
         ) from error
@@ -88,7 +100,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def write_whole(path: Path, text: str) -> None:
     """Write a file that is never seen in part."""
-    draft = path.with_name(f".{path.name}.{ranks.RANK}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{ranks.RANK}.{os.getpid()}.draft")
     draft.write_text(text, encoding="utf-8")
     _sync(draft)
     draft.replace(path)
@@ -133,12 +145,23 @@ def _claim(folder: Path, settings: Training, source: models.Source, hashes: dict
         versions = {"tpnll": tpnll.__version__} | {name: version(name) for name in ("torch", "transformers")}
         record = {"format": models.FORMAT, "settings": now, "hashes": hashes, "versions": versions}
         write_whole(folder / "run.json", json.dumps(record, indent=2) + "\n")
+        for draft in folder.glob(".*.draft"):
+            draft.unlink()
         for draft in folder.glob(".step-*"):
             shutil.rmtree(draft)
+        _prune(folder, settings.keep)
         done = _done(folder)
         for path in (folder / name for name in ("metrics.jsonl", "eval.jsonl", "rollouts.jsonl")):
             if path.exists():
                 write_whole(path, "".join(line for step, line in _lines(path) if step <= done))
+
+
+def _prune(folder: Path, keep: int | None) -> None:
+    trained = [path for path in models.checkpoints(folder) if int(path.name[5:])]
+    for path in trained[:-1]:
+        shutil.rmtree(path / "optimizer", ignore_errors=True)
+    for path in trained[:-keep] if keep else []:
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}")))  # hidden first, so that none is seen in part
 
 
 def _done(folder: Path) -> int:
@@ -147,10 +170,10 @@ def _done(folder: Path) -> int:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """A log's lines with their steps. A line without its newline was cut short by a kill."""
-    for number, line in enumerate(path.read_text().splitlines(keepends=True) if path.exists() else [], 1):
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], 1):
         try:
-            if line.endswith("\n"):
-                yield json.loads(line)["step"], line
+            if line.endswith(b"\n"):
+                yield json.loads(line)["step"], line.decode()
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} line {number} is damaged. Delete that line, and resume.") from error
 
@@ -181,6 +204,8 @@ class Run:
             try:
                 self.optimizer.restore(latest / "optimizer")
             except (IndexError, KeyError, RuntimeError, SafetensorError) as error:
+                if _out_of_memory(error):
+                    raise
                 raise UserError(
                     f"{latest}/optimizer is missing or damaged ({error}). Start a new run with --model {latest}."
                 ) from error
@@ -243,38 +268,26 @@ class Run:
         """Write a hidden folder, then rename it. What it makes needless goes only after that."""
         final, draft = self.folder / f"step-{self.done:06}", self.folder / f".step-{self.done:06}"
         note: dict[str, Any] = {"format": models.FORMAT, "style": asdict(self.source.style)}
-        weights = {}
-        if self.done:
-            weights = {name: weight.cpu() for name, weight in self.model.whole_weights() if ranks.RANK == 0}
-        else:
+        if not self.done:
             note |= {"weights": self.source.weights, "adapter": self.source.adapter}
         try:
             with ranks.together(), _writing(self.folder):
-                draft.mkdir(exist_ok=True)
                 if self.done:
+                    self.model.save(draft)
                     self.optimizer.save(draft / "optimizer")
                 if ranks.RANK == 0:
-                    if self.done:
-                        self.model.network.save_pretrained(draft, state_dict=weights)
                     self.source.template.tokenizer.save_pretrained(draft)
                     (draft / models.NOTE).write_text(json.dumps(note, indent=2) + "\n")
             with ranks.together(), _writing(self.folder):
                 if ranks.RANK == 0 and not final.exists():
-                    for path in [*draft.rglob("*"), *self.folder.glob("*.jsonl")]:
+                    for path in [*draft.rglob("*"), draft, *self.folder.glob("*.jsonl")]:
                         _sync(path)
                     draft.rename(final)
                     _sync(self.folder)
-                    self._prune()
+                    _prune(self.folder, self.settings.keep)
         finally:
             if ranks.RANK == 0:
                 shutil.rmtree(draft, ignore_errors=True)
-
-    def _prune(self) -> None:
-        trained = [path for path in models.checkpoints(self.folder) if int(path.name[5:])]
-        for path in trained[:-1]:
-            shutil.rmtree(path / "optimizer", ignore_errors=True)
-        for path in trained[: -self.settings.keep] if self.settings.keep else []:
-            shutil.rmtree(path.rename(path.with_name(f".{path.name}")))
 
 
 def peak_memory() -> float:
