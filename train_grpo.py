@@ -160,9 +160,8 @@ def groups_of(games: list[Game], batch: int, settings: Settings) -> list[list[Ro
 def play(rollouts: list[Rollout], model: Model, environments: Environments, temperature: float) -> dict[str, float]:
     """Play the rollouts to their ends, with the weights as they are now. Returns where the time went."""
     started, environments.seconds = time.perf_counter(), 0.0
-    list(
-        environments.play(rollouts, model_policy(model.sampler(), model.source, len(environments.workers), temperature))
-    )
+    policy = model_policy(model.sampler(), model.source, len(environments.workers), temperature)
+    list(environments.play(rollouts, policy))
     stopping.check()
     seconds = time.perf_counter() - started
     return {"env_seconds": environments.seconds, "sampling_seconds": seconds - environments.seconds}

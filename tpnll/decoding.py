@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import Cache
 
 from tpnll import ranks
 from tpnll.kernels.scorer import causal_model, head_of
@@ -26,7 +27,7 @@ class Decoder:
         self.model, self.stop_tokens, self.temperature = causal_model(model), stop_tokens, temperature
         self.held: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
         self.cache: dict[tuple[int, int], Tensor] = {}  # (layer, key or value) → [slots, Hkv, capacity, d]
-        self.own_caches: dict[int, Any] = {}  # for models that take no layouts
+        self.own_caches: dict[int, dict[str, Cache]] = {}  # for models that take no layouts
         self.computed = 0
 
     @torch.no_grad()
@@ -62,10 +63,11 @@ class Decoder:
         return backbone(self.model, layout)[layout.last]
 
     def _alone(self, slot: int, tokens: list[int], fresh: bool) -> Tensor:
-        cache = None if fresh else self.own_caches[slot]
-        new = torch.tensor([tokens if cache is None else tokens[-1:]], device=self.model.device)
-        output = self.model.base_model(new, past_key_values=cache, use_cache=True)
-        self.own_caches[slot] = output.get("past_key_values")  # a model that has none, as Mamba, starts over each time
+        """On the model's own cache, which goes back under the name that it came with: that varies by version."""
+        cache = {} if fresh else self.own_caches[slot]
+        new = torch.tensor([tokens[-1:] if cache else tokens], device=self.model.device)
+        output = self.model.base_model(new, use_cache=True, **cache)
+        self.own_caches[slot] = {name: value for name, value in output.items() if isinstance(value, Cache)}
         self.computed += new.shape[1]
         return output[0][0, -1]
 
