@@ -244,8 +244,8 @@ class Pool:
     def nearest(self, task: str) -> list[str]:
         """The closest tasks with another goal, by character edit distance and then by alphabet."""
         if task not in self.cache:
-            for reach in (15, None):  # a short reach is several times faster, and in a large pool it is often enough
-                ranked = process.extract(task, self.tasks, scorer=Levenshtein.distance, limit=None, score_cutoff=reach)
+            for limit in (8 * self.neighbours, None):  # a short list is several times faster, and nearly always enough
+                ranked = process.extract(task, self.tasks, scorer=Levenshtein.distance, limit=limit)
                 others = (other for other, _, _ in ranked if goal(other) != goal(task))
                 self.cache[task] = list(islice(others, self.neighbours))
                 if len(self.cache[task]) == self.neighbours:
