@@ -15,7 +15,9 @@ SAMPLE = 128  # episodes, from the run's first updates
 
 def preview(plan: Plan, source: Source, budget: int) -> None:
     episodes, span, template = plan.episodes, plan.settings.span, source.template
-    sample = [plan.draws(batch) for batch in plan.order[: max(1, SAMPLE // plan.settings.batch_size)]]
+    steps_in_all, tasks = sum(len(episode.steps) for episode in episodes), {episode.task for episode in episodes}
+    size = SAMPLE if len(tasks) < 20_000 else SAMPLE // 4  # each draw compares its task with all the others
+    sample = [plan.draws(batch[:size]) for batch in plan.order[: max(1, size // plan.settings.batch_size)]]
     draws = sum(map(len, plan.order))
     counts, tokens = Counter[str](), Counter[str]()
     shown: list[tuple[Draw, Example]] = []
@@ -27,7 +29,6 @@ def preview(plan: Plan, source: Source, budget: int) -> None:
             tokens.update(separate=sum(map(len, sequences)), shared=tree_size(sequences))
             tokens.update(trained=sum(len(step.reply) for step in steps))
     scale = draws / counts["episodes"]
-    steps_in_all, tasks = sum(len(episode.steps) for episode in episodes), {episode.task for episode in episodes}
     lines = [
         f"The data: {len(episodes):,} episodes, {steps_in_all:,} steps, {len(tasks):,} distinct tasks.",
         f"The run: {draws:,} episodes"
