@@ -102,9 +102,7 @@ def report(rollouts: list[Rollout], settings: Settings) -> None:
     if scores["crashed"]:
         warn(f"{scores['crashed']} of {len(rollouts)} episodes crashed, and are in no score.")
     if scores["out_of_context"]:
-        warn(
-            f"{scores['out_of_context']} episodes ended when the model's context was full. --prompt window is shorter."
-        )
+        warn(f"{scores['out_of_context']} episodes ended because the context was full. --prompt window is shorter.")
     if scores["cut_off"]:
         warn(f"{scores['cut_off']:.0%} of the replies were cut off. Raise --max-new-tokens if they need the room.")
     if settings.out:
