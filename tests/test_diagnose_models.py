@@ -55,7 +55,8 @@ def test_replies_likelihoods_and_attention_equal_the_plain_models(tmp_path, log,
             by_key = weights[:, :, len(tokens) - 1 :][:, :, action].mean((1, 2))
             labels = ["sink", *template.labels(question.step)[1:], *["reply"] * len(reply)]
             task = template.decode([token for token, label in zip(tokens, labels, strict=False) if label == "task"])
-            assert any(f"{task.strip()}" in m.content for m in question.step.prompt) and " put it in " in task
+            copies = [m.content[a:b] for m in question.step.prompt for a, b, _ in m.labelled("task")]
+            assert task.split() == " ".join(copies).split()
             for key in KEYS:
                 expected = by_key[:, [label == key for label in labels]].sum(1)
                 assert answer["attention"][key]["layers"] == pytest.approx(expected.tolist(), abs=1e-5)
@@ -119,7 +120,8 @@ def test_runs_are_diagnosed_on_their_own_data_and_each_checkpoint_once(tmp_path,
     Path("floor/step-000001/adapter_model.safetensors").write_text("damaged")
     loads.clear()
     both, _ = report("sft", "floor")
-    assert len(loads) == 3 and ["error" in entry for entry in both["checkpoints"]] == [False] * 4 + [True, False]
+    assert loads == ["step-000000", "step-000002"]
+    assert ["error" in entry for entry in both["checkpoints"]] == [False] * 4 + [True, False]
     assert "floor/step-000001 is left out" in capsys.readouterr().err
     gap = both["checkpoints"][5]["log_rho"]["value"] - both["checkpoints"][2]["log_rho"]["value"]
     assert both["differences"][0]["log_rho"]["value"] == pytest.approx(gap) != 0

@@ -38,20 +38,25 @@ def read(answer: dict[str, Any], step: Step, judge: Judge | None) -> Reply:
         action = reply.action
     except ValueError:
         return Reply("unparsed")
-    task = next((m.content[a:b] for m in step.prompt for a, b, _ in m.labelled("task")), "")
     said = THOUGHT_END.split(content)[-1] if THOUGHT_END.search(content) else without_thought(reply).content
     if re.search(r"\bask\s*\[", said, re.I) or any(call.name == "ask_user" for call in reply.tool_calls):
         return Reply("question", action)
     if not action:
         return Reply("unparsed")
-    if said.strip() != without_thought(reply).content or "?" in said or _is_prose(reply):
-        questions = [sentence for sentence in re.split(r"(?<=[.!?\n？])", said) if sentence.endswith(("?", "？"))]
-        asks = judge(ASKS.format(task, said)) if judge and said.strip() else None
-        if any(ABOUT_THE_TASK.search(q) or stems(q) & stems(task) for q in questions) if asks is None else asks:
-            return Reply("question", action)
+    said = re.sub(r"\w+\[.*?\]", "", said)  # a search may end in a question mark
+    if ("?" in said or _is_prose(reply)) and _asks(said, step, judge):
+        return Reply("question", action)
     if _is_prose(reply):  # where the log has a command, prose is an agent that missed the format
         return Reply("prose" if step.tools or _is_prose(step.reply) else "unparsed", action)
     return Reply("action", action)
+
+
+def _asks(said: str, step: Step, judge: Judge | None) -> bool:
+    task = next((message.content[a:b] for message in step.prompt for a, b, _ in message.labelled("task")), "")
+    if judge and (verdict := judge(ASKS.format(task, said))) is not None:
+        return verdict
+    questions = [sentence for sentence in re.split(r"(?<=[.!?\n？])", said) if sentence.endswith(("?", "？"))]
+    return any(ABOUT_THE_TASK.search(question) or stems(question) & stems(task) for question in questions)
 
 
 def recorded(reply: Message) -> Reply:
