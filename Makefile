@@ -25,7 +25,7 @@ lint: .venv/requirements-dev.txt
 # Remake the built-in demonstrations and the held-out wordings, from generated games.
 data: .venv/requirements-dev.txt
 	rm -f $(DEMONSTRATIONS)
-	ALFWORLD_DATA= $(BIN)/python play.py --policy expert --split train --episodes 88 --workers 1 --out $(DEMONSTRATIONS)
+	ALFWORLD_DATA= $(BIN)/python play.py --policy expert --split train --episodes 100 --workers 1 --out $(DEMONSTRATIONS)
 	ALFWORLD_DATA= $(BIN)/python play.py --split ood --list-tasks > tpnll/envs/held_out_tasks.txt
 
 # Without a GPU, take torch's CPU build if it is on offer: the default one brings several GB of CUDA.
