@@ -169,7 +169,7 @@ def play(rollouts: list[Rollout], model: Model, environments: Environments, temp
 
 def evaluate(held_out: dict[str, list[Game]], model: Model, environments: Environments) -> dict[str, Any]:
     """Greedy scores on each split."""
-    scores = {}
+    scores: dict[str, Any] = {}
     for split, games in held_out.items():
         rollouts = [Rollout(game) for game in ranks.share(games)]
         play(rollouts, model, environments, temperature=0.0)

@@ -169,7 +169,8 @@ def _serve(name: str, connection: Connection) -> None:
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
-    lifeline, env = os.dup(0), None
+    env: Any = None
+    lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=die_with_parent, daemon=True).start()
     with suppress(EOFError, OSError):
