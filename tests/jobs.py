@@ -7,6 +7,7 @@ import runpy
 import socket
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import kitchen_records, save_tiny, tiny_model, tiny_tokenizer, write_records
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from tqdm import tqdm
 
 from tpnll import models, ranks
 
@@ -99,6 +101,7 @@ def _rank(command, environment, log, hooks):
     os.environ.update(environment)
     ranks.RANK, ranks.WORLD = int(environment["RANK"]), int(environment["WORLD_SIZE"])
     torch.backends.mps.is_available = lambda: False
+    tqdm.set_lock(threading.RLock())  # a kill would leak its own, a named semaphore
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -40,22 +40,23 @@ def reference_scores(
     precision = f"bf16 lora={settings.lora_rank > 0} fsdp={settings.fsdp}" if ranks.has_bf16() else "fp32"
     root = Path(os.environ.get("TPNLL_CACHE", "~/.cache/tpnll")).expanduser()
     folder = root / "reference" / _hash([models.FORMAT, fingerprint, precision, ranks.device().type])
-    model, found, counts, computed = None, [], Counter[str](), 0
+    model, found, counts = None, [], Counter[str]()
     for draws in progress(batches, "reference", len(batches)):
         episodes = [[step for step in examples(draw, source, span, counts) if step.swapped] for draw in draws]
         paths = [folder / _hash([[*step[:4], step.span.start, step.span.stop] for step in steps]) for steps in episodes]
         scores = [_read(path) if steps else {} for path, steps in zip(paths, episodes, strict=True)]
+        counts.update(computed=scores.count(None), cached=sum(map(bool, scores)))
         # A batch is scored whole, in the micro-batches of training: rounding then repeats, whenever a kill came.
         missing = None in scores
         if any(ranks.gather(missing)):
             model = model or Model(source, settings)
             for i, fresh in enumerate(score(model, episodes if missing else [])):
                 if scores[i] is None:  # a pair that recurs keeps its first score
-                    scores[i], computed = fresh, computed + 1
+                    scores[i] = fresh
                     _write(paths[i], fresh)
         found.append([one or {} for one in scores])
-    totals = Counter(ranks.total(computed=computed, **counts))
-    say(f"Reference: {totals['computed']} episodes scored, {totals['episodes'] - totals['computed']} from the cache.")
+    totals = Counter(ranks.total(**counts))
+    say(f"Reference: {totals['computed']} episodes scored, {totals['cached']} from the cache.")
     if unscored := totals["too_long"] + totals["swapped_too_long"]:
         warn(f"{unscored} steps exceed the reference's context of {source.template.context} tokens, and have no floor.")
     del model
