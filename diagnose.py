@@ -276,7 +276,7 @@ def failures(entry: dict[str, Any], gates: list[tuple[str, str, float]]) -> Iter
 
 def main(settings: Settings) -> int:
     gates, everyone = parse_gates(settings), subjects(settings)
-    limit = settings.limit or (32 if settings.models and ranks.device().type == "cpu" else 100)
+    limit = settings.limit or (30 if settings.models and ranks.device().type == "cpu" else 100)
     episodes, held_out, origin = episodes_for(settings, 2 * limit)
     cases = choose(episodes, held_out, limit, settings, settings.seed)
     runs = {subject.run: Path(subject.run if subject.step is not None else "") / "diagnosis" for subject in everyone}
@@ -318,7 +318,7 @@ def main(settings: Settings) -> int:
                 page.add(entry, evidence, asked)
             entries.append(entry)
             last[subject.run] = entry
-        first, *others = data or [None]
+        first, *others = data or [""]
         differences = [
             {"from": first, "to": other}
             | {m: difference(values(data[first], m), values(data[other], m)) for m in MEASURES}

@@ -131,12 +131,12 @@ def patterns(domain: str, options: tuple[str, ...]) -> list[tuple[str, int, list
 
 @lru_cache(maxsize=65536)
 def parse(task: str) -> Parse:
-    options = tuple(OPTION.findall(task.lower()))
+    options, start = tuple(OPTION.findall(task.lower())), len(lead(task))
     for domain in GRAMMARS:
         if domain == "webshop" and (len(options) > 6 or "dollars" not in task[-20:].lower()):
             continue  # its slots are free text, which is slow to rule out
         for kind, wording, names, pattern in patterns(domain, options if domain == "webshop" else ()):
-            if match := pattern.fullmatch(task, len(lead(task))):
+            if match := pattern.fullmatch(task, start):
                 values = match.groups() if domain == "scienceworld" else map(str.lower, match.groups())
                 slots = tuple(sorted(dict(zip(names, values, strict=True)).items()))
                 return Parse(

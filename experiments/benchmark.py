@@ -52,9 +52,8 @@ def race(contenders: dict[str, Callable[[], Any]], repeats: int, once: Collectio
     ours = median(next(iter(times.values())))
     print("| | median s | range | n | × the first row |\n|---|---|---|---|---|")
     for name, some in times.items():
-        print(
-            f"| {name} | {median(some):.1f} | {min(some):.1f}–{max(some):.1f} | {len(some)} | {median(some) / ours:.2f} |"
-        )
+        spread, ratio = f"{min(some):.1f}–{max(some):.1f}", median(some) / ours
+        print(f"| {name} | {median(some):.1f} | {spread} | {len(some)} | {ratio:.2f} |")
     return results
 
 

@@ -8,7 +8,7 @@ If you take this folder:
 - A reply is its content and the end-of-turn token, with the same ids in both branches.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,19 +52,13 @@ class Scorer(nn.Module):
         self.model = model
         self.tokens = 0  # how many the backbone has computed
 
-    def forward(
-        self,
-        prompts: Sequences,
-        replies: Sequences,
-        temperature: float = 1.0,
-        make_tree: Callable[[Sequences], TokenTree] = TokenTree,
-    ) -> Tensor:
+    def forward(self, prompts: Sequences, replies: Sequences, temperature: float = 1.0) -> Tensor:
         """The NLL of each reply's tokens under its prompt, end to end: fp32 [reply tokens]."""
         if not prompts or not all(map(len, [*prompts, *replies])):
             raise ValueError("Give at least one step, and at least one token in each prompt and each reply.")
         model = causal_model(self.model)
         head = head_of(model)
-        tree = make_tree([[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)])
+        tree = TokenTree([[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)])
         self.tokens += len(tree.tokens)
         rows = torch.cat([nodes[len(prompt) - 1 :] for nodes, prompt in zip(tree.nodes, prompts, strict=True)])
         targets = torch.tensor([token for reply in replies for token in reply])

@@ -47,7 +47,7 @@ def kitchen_log():
         messages = [
             {
                 "role": "user",
-                "content": f"You are in the middle of a room, number {number}. You see {seen}.\nYour task is to: {task}",
+                "content": f"You are in the middle of a room number {number}, by {seen}.\nYour task is to: {task}",
             }
         ]
         for step, action in enumerate(plan(*goal)):

@@ -107,11 +107,12 @@ class LocalAgent:
     def _write(
         self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer]
     ) -> None:
-        for decoder.temperature in sorted({question.temperature for question, _ in batch.values()}):
+        for temperature in sorted({question.temperature for question, _ in batch.values()}):
+            decoder.temperature = temperature
             requests = {
                 slot: Request(prompt, min(self.style.reply_limit + q.room, self.template.context - len(prompt)), q.key)
                 for slot, (q, prompt) in batch.items()
-                if q.writes and q.temperature == decoder.temperature
+                if q.writes and q.temperature == temperature
             }
             for slot, tokens in decoder.generate(requests).items():
                 cut_off = tokens[-1] not in self.template.stop_tokens
@@ -132,7 +133,7 @@ class LocalAgent:
                     nll = reply_nll(self.model, [prompt], [reply])[0][action]
                     answers[slot].setdefault("nll", []).append((nll.sum().item(), len(nll)))
                 continue
-            labels = {}
+            labels: dict[int, list[str]] = {}
             for slot in steps:
                 with suppress(UserError):  # the template rewrites messages, and the report says that regions are lost
                     labels |= (

@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpnll.decoding import Decoder, _Prompts
+from tpnll.decoding import Decoder, Prompts
 from tpnll.kernels.shared_prefix import Attention
 from tpnll.tokens import REGIONS
 
 KEYS = (*REGIONS, "sink", "template", "reply")  # the five regions, and the remainder
 
 
-class Watched(_Prompts):
+class Watched(Prompts):
     """Prompts with their replies, on a decoder's cache. It sums the attention of the rows that predict each action."""
 
     def __init__(

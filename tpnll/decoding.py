@@ -58,7 +58,7 @@ class Decoder:
         """[sequences, D]. Unless they are fresh, each is one token longer than what its slot holds."""
         if not takes_layouts(self.model):
             return torch.stack([self._alone(slot, tokens, fresh) for slot, tokens in sequences.items()])
-        layout = _Prompts(self, sequences) if fresh else _NextTokens(self, sequences)
+        layout = Prompts(self, sequences) if fresh else NextTokens(self, sequences)
         self.computed += len(layout.tokens)
         return backbone(self.model, layout)[layout.last]
 
@@ -82,7 +82,7 @@ class Decoder:
         return self.cache[layer, 0], self.cache[layer, 1]
 
 
-class _Prompts:
+class Prompts:
     """The tokens of new prompts that no slot holds yet. Each slot first copies its longest match."""
 
     def __init__(self, decoder: Decoder, prompts: dict[int, list[int]], anew: Mapping[int, int] = {}) -> None:
@@ -110,7 +110,7 @@ class _Prompts:
         return torch.cat(outputs, 2)
 
 
-class _NextTokens:
+class NextTokens:
     """One more token in each slot that is still writing, and one attention call for them all."""
 
     def __init__(self, decoder: Decoder, sequences: dict[int, list[int]]) -> None:

@@ -56,8 +56,15 @@ def pick(record: Any, *keys: str) -> Any:
     """The value under the first of these keys that a record has, in any letter case. Null counts as absent."""
     if not isinstance(record, dict):
         return None
-    present = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    return next((present[key] for key in keys if key in present), None)
+    for key in spellings(tuple(record), keys):
+        if record[key] is not None:
+            return record[key]
+    return None
+
+
+@lru_cache(maxsize=1024)  # a file's records mostly have the same keys
+def spellings(present: tuple[str, ...], wanted: tuple[str, ...]) -> list[str]:
+    return [key for name in wanted for key in reversed(present) if key.strip().lower() == name]
 
 
 def is_turn(value: Any) -> bool:

@@ -14,6 +14,8 @@ def estimate(episodes: Sequence[Sequence[float]], is_rate: bool = True) -> dict[
     if not len(totals):
         return {"value": None, "low": None, "high": None, "n": 0}
     value, n = totals[:, 0].sum() / totals[:, 1].sum(), len(totals)
+    if n == 1 and not is_rate:  # one episode shows no spread
+        return {"value": float(value), "low": None, "high": None, "n": int(totals[0, 1])}
     if is_rate and np.ptp(totals[:, 0] / totals[:, 1]) < 1e-12:
         centre, spread = value + Z**2 / (2 * n), Z * np.sqrt(max(0, value * (1 - value)) / n + Z**2 / (4 * n**2))
         low, high = np.clip(np.array([centre - spread, centre + spread]) / (1 + Z**2 / n), [0, value], [value, 1])

@@ -28,7 +28,7 @@ KNOCKOUT_EVERY = 4  # episodes, because a knockout shares no work with any other
 
 @dataclass(frozen=True)
 class Probing:
-    limit: int | None = flag(None, "episodes to probe (default: 100; 32 for a model on a CPU)", low=1)
+    limit: int | None = flag(None, "episodes to probe (default: 100; 30 for a model on a CPU)", low=1)
     samples: int = flag(1, "original actions that a hit may match: the greedy one, and the rest sampled", low=1)
     probes: str | None = flag(None, "a corrected file from `perturb.py --probes`")
     held_out: str | None = flag(
@@ -77,11 +77,14 @@ def choose(
 ) -> list[Case]:
     """A seeded sample. Up to three quarters of it go to episodes that a held-out task can be swapped into."""
     drawn = random.Random(seed).sample(list(episodes), len(episodes))[: 4 * limit if held_out else limit]
-    cases = []
+    cases: list[Case] = []
     for episode, changes in zip(drawn, perturbations(drawn, episodes, held_out, seed, settings.probes), strict=True):
         decisive = [changes.swap.decisive] if changes.swap and changes.swap.decisive is not None else []
         others = [step for step in range(changes.last_step + 1) if step not in decisive]
         steps = random.Random(f"{seed} {episode.task} {episode.actions}").sample(others, min(2, len(others)))
+        if not settings.probes:  # one corruption each, the kinds by turns
+            turn = len(cases) % max(1, len(changes.corruptions))
+            changes = replace(changes, corruptions=changes.corruptions[turn : turn + 1])
         cases.append(Case(episode, changes, decisive + steps))
     first = [i for i, case in enumerate(cases) if case.changes.held_out_swap][: limit * 3 // 4]
     return [cases[i] for i in sorted(list(dict.fromkeys([*first, *range(len(cases))]))[:limit])]

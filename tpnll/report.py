@@ -108,7 +108,8 @@ def show_probes(asked: dict[Probe, Question], cases: Sequence[Case]) -> None:
 def cell(measure: dict[str, Any] | None) -> str:
     if not measure or measure["value"] is None:
         return "–"
-    return "{value:.2f} [{low:.2f}, {high:.2f}] n={n}".format(**measure)
+    interval = "" if measure["low"] is None else " [{low:.2f}, {high:.2f}]"
+    return ("{value:.2f}" + interval + " n={n}").format(**measure)
 
 
 def _get(entry: dict[str, Any], name: str) -> dict[str, Any]:
@@ -130,6 +131,7 @@ def _example(seen: Any, name: str, swap: Swap) -> dict[str, Any]:
         "recorded": recorded.reply.action,
         "vanilla": vanilla.action if vanilla.usable else f"({vanilla.kind})",
         "swapped": swapped.action if swapped.usable else f"({swapped.kind})",
+        "follows_log": bool(seen.follows_log(step)),
         "repeats": bool(seen.follows_log(step) and seen.same(name, step)),
         "probability": next((math.exp(-total) for total, _ in seen.nll(name, step)), None),
     }
@@ -144,17 +146,8 @@ class Report:
     """It takes each checkpoint as it is finished, so that only one checkpoint's samples are in memory."""
 
     def __init__(self, folder: Path, cases: Sequence[Case], origin: str, seed: int) -> None:
-        self.folder, self.cases, self.about = folder, cases, {"data": origin, "episodes": len(cases), "seed": seed}
-        self.worst: dict[str, list[dict[str, Any]]] = {}
-        self.story: dict[str, dict[str, Any]] = {}  # one step, followed through the checkpoints
-
-        def heat_told_to_cool(choice: tuple[int, str, Swap]) -> tuple[bool, bool]:
-            episode, swap = cases[choice[0]].episode, choice[2]
-            kinds = goal(episode.task).kind, goal(swap.replacement).kind
-            return kinds == ("heat", "cool"), episode.actions[swap.decisive or 0].startswith("go to")
-
-        choices = [(i, name, swap) for i, case in enumerate(cases) for name, swap in _swaps(case)]
-        self.followed = max(choices, key=heat_told_to_cool, default=None)
+        self.folder, self.about = folder, {"data": origin, "episodes": len(cases), "seed": seed}
+        self.examples: dict[str, list[dict[str, Any]]] = {}  # each checkpoint's decisive steps
 
     def __enter__(self) -> Self:
         self.draft = self.folder / ".samples.jsonl" if ranks.RANK == 0 else Path(os.devnull)
@@ -176,38 +169,51 @@ class Report:
             sample |= {"messages": [m.plain() for m in question.step.prompt], "recorded": question.step.reply.action}
             sample |= {"scored": [message.action for message in question.scored], "answer": seen.answers[probe[1:]]}
             print(json.dumps(sample | (seen.reply(*probe[1:])._asdict() if question.writes else {})), file=self.samples)
-        examples = [_example(seen, *pair) for seen in evidence for pair in _swaps(seen.case)]
-        self.worst[entry["run"]] = sorted(
-            (e for e in examples if e["repeats"]), key=lambda e: -(e["probability"] or 0)
-        )[:6]
-        if self.followed:
-            self.story[entry["name"]] = _example(evidence[self.followed[0]], *self.followed[1:])
+        self.examples[entry["name"]] = [_example(seen, *pair) for seen in evidence for pair in _swaps(seen.case)]
+
+    def _story(self) -> dict[str, dict[str, Any]]:
+        """One step through all checkpoints: heat told to cool if there is one, and one that the last has learnt."""
+
+        def preference(i: int) -> tuple[bool, ...]:
+            kinds = goal(last[i]["task"]).kind, goal(last[i]["replacement"]).kind
+            return kinds == ("heat", "cool"), last[i]["recorded"].startswith("go to"), last[i]["follows_log"]
+
+        last = next(reversed(self.examples.values()), [])
+        chosen = max(range(len(last)), key=preference, default=None)
+        return {} if chosen is None else {name: examples[chosen] for name, examples in self.examples.items()}
+
+    def _worst(self, name: str) -> list[dict[str, Any]]:
+        repeated = [example for example in self.examples.get(name, []) if example["repeats"]]
+        return sorted(repeated, key=lambda example: -(example["probability"] or 0))[:6]
 
     def write(self, entries: list[dict[str, Any]], differences: list[dict[str, Any]]) -> None:
         if ranks.RANK:
             return
         self.samples.close()
         self.draft.replace(self.folder / "samples.jsonl")
+        story, last = self._story(), list({entry["run"]: entry for entry in entries}.values())
         found = {"format": models.FORMAT, **self.about, "checkpoints": entries, "differences": differences}
-        write_whole(self.folder / "report.json", json.dumps(found | {"example": self.story}, indent=1) + "\n")
+        write_whole(self.folder / "report.json", json.dumps(found | {"example": story}, indent=1) + "\n")
         measured = [entry for entry in entries if "error" not in entry]
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
         environment.filters |= {"cell": cell, "change": _change}
         page = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
             **found,
             measured=measured,
-            last=list({entry["run"]: entry for entry in entries}.values()),
+            last=last,
             measures=MEASURES,
             headlines=HEADLINES,
-            story=self.story,
-            worst=self.worst,
+            story=story,
+            worst={entry["name"]: self._worst(entry["name"]) for entry in last},
             curves=_curves(measured) if measured else None,
             attention=_attention(measured),
         )
         write_whole(self.folder / "report.html", page.encode(errors="replace").decode())
-        print(printable("\n".join(self._terminal(entries, measured, differences))))
+        print(printable("\n".join(self._terminal(entries, measured, differences, story))))
 
-    def _terminal(self, entries: list[Any], measured: list[Any], differences: list[Any]) -> list[str]:
+    def _terminal(
+        self, entries: list[Any], measured: list[Any], differences: list[Any], story: dict[str, Any]
+    ) -> list[str]:
         lines = []
         for start in range(0, len(measured), 3):
             some = measured[start : start + 3]
@@ -217,7 +223,7 @@ class Report:
             lines += _table(
                 [[f"{change['to']} less {change['from']}", "paired"], *([m, cell(change[m])] for m in HEADLINES)]
             )
-        for one in list(self.story.values())[:1]:
+        for one in list(story.values())[:1]:
             lines += [
                 "",
                 f"One decisive step ({one['episode']}):",
@@ -231,7 +237,7 @@ class Report:
                     e["swapped"][:60],
                     "–" if e["probability"] is None else f"{e['probability']:.3f}",
                 ]
-                for name, e in self.story.items()
+                for name, e in story.items()
             ]
             lines += _table([["", "under the task", "under the swap", f"P({one['recorded'][:60]} | swap)"], *rows])
         lines += ["", *(f"{entry['name']}: {entry['verdict']}. {entry['reason']}" for entry in entries)]
@@ -275,7 +281,7 @@ def _curves(entries: list[dict[str, Any]]) -> str:
     runs = list(dict.fromkeys(entry["run"] for entry in entries))
     for panel, name in zip(panels, HEADLINES, strict=True):
         for i, run in enumerate(runs):
-            points = [(e["step"] or 0, e[name]) for e in entries if e["run"] == run and e[name]["n"]]
+            points = [(e["step"] or 0, e[name]) for e in entries if e["run"] == run and e[name]["low"] is not None]
             errors = [
                 [max(0, m["value"] - m["low"]) for _, m in points],
                 [max(0, m["high"] - m["value"]) for _, m in points],
