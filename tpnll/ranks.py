@@ -46,7 +46,7 @@ def has_bf16() -> bool:
 
 
 def autocast() -> torch.autocast:
-    """Casts are cached only for inference: one made under `no_grad` would cut its weight off from the gradient."""
+    """Casts are cached only for inference. In training they would pile up, even under checkpointing."""
     return torch.autocast(device().type, torch.bfloat16, enabled=has_bf16(), cache_enabled=not torch.is_grad_enabled())
 
 
