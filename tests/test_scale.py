@@ -226,6 +226,16 @@ def test_play_on_two_ranks_equals_one_with_a_lora_run(commands, alone, tmp_path)
     assert one.pop("kinds") == two.pop("kinds") and one == pytest.approx(two)
 
 
+def test_the_diagnosis_on_two_ranks_equals_one(alone, tmp_path):
+    command = f"diagnose.py {alone['lora']} --limit 3 --max-new-tokens 2"
+    for world in (1, 2):
+        succeed(f"{command} --out {tmp_path}/{world}", world=world)
+    one, two = (json.loads((tmp_path / f"{world}/report.json").read_text())["checkpoints"][-1] for world in (1, 2))
+    assert one["log_rho"]["n"] == 9 and one["log_rho"] == pytest.approx(two["log_rho"], abs=1e-5)
+    asked = [[len(path.read_text().split("\n")) - 1 for path in folder.iterdir()] for folder in tmp_path.glob("2/answers/*")]
+    assert asked and all(len(counts) == 2 and min(counts) > 10 for counts in asked)
+
+
 def test_a_checkpoint_keeps_the_buffers_that_a_model_stores(commands, tmp_path):
     succeed(f"{commands.sft} --lam 0 --max-steps 1 --out {tmp_path}/run", (add_buffer,))
     assert load_file(tmp_path / "run/step-000001/model.safetensors")["model.router_bias"].tolist() == [1, 2]

@@ -48,7 +48,8 @@ class Plan:
         self.held_out = random.Random(seed).sample(range(len(self.episodes)), settings.holdout)
         training = sorted(set(range(len(self.episodes))) - set(self.held_out))
         tasks = [self.episodes[i].task for i in training]
-        self.replacement = replacer(tasks, settings.pool, settings.pairs)
+        known = [episode.task for episode in self.episodes] if settings.pairs else tasks  # a pair may be a held-out one
+        self.replacement = replacer(known, settings.pool, settings.pairs)
         if swaps and not any(self.replacement(task, seed) for task in tasks):
             raise UserError(
                 f"No task in {settings.data} has a replacement: all have the goal of {tasks[0]!r}. "
