@@ -177,7 +177,7 @@ def verdict(found: dict[str, Any]) -> tuple[str, str]:
         return "ignores its task", f"It repeats an action that the new task makes wrong at {kept}."
     if all(m["high"] < THRESHOLD for m in enough) and all(m["low"] <= THRESHOLD for m, _ in counted):
         return "reads its task", f"It repeats an action that the new task makes wrong at only {kept}."
-    return "cannot tell", f"It repeats the action at {kept}, which too few steps cannot set apart from {THRESHOLD:.0%}."
+    return "cannot tell", f"It repeats the action at {kept}. An interval spans {THRESHOLD:.0%}: raise --limit."
 
 
 def values(data: Sequence[Sequence[Datum]], measure: str, **tags: str) -> list[list[float]]:

@@ -69,7 +69,16 @@ HEADLINES = (
     "inquiry",
     "reconstruction",
 )
-IN_TERMINAL = ("accuracy", "decisive_accuracy", *HEADLINES, "paraphrase", "log_rho", "attention.task", "knockout")
+IN_TERMINAL = (
+    "accuracy",
+    "decisive_accuracy",
+    *HEADLINES,
+    "inquiry_clean",
+    "paraphrase",
+    "log_rho",
+    "attention.task",
+    "knockout",
+)
 
 
 def reason(measure: str, is_local: bool) -> str:
@@ -108,8 +117,10 @@ def show_probes(asked: dict[Probe, Question], cases: Sequence[Case]) -> None:
 def cell(measure: dict[str, Any] | None) -> str:
     if not measure or measure["value"] is None:
         return "–"
-    interval = "" if measure["low"] is None else " [{low:.2f}, {high:.2f}]"
-    return ("{value:.2f}" + interval + " n={n}").format(**measure)
+    numbers = [measure[key] for key in ("value", "low", "high") if measure[key] is not None]
+    digits = 2 + sum(0 < max(map(abs, numbers)) < small for small in (0.1, 0.01))
+    value, *bounds = (f"{number:.{digits}f}" for number in numbers)
+    return value + (f" [{', '.join(bounds)}]" if bounds else "") + f" n={measure['n']}"
 
 
 def _get(entry: dict[str, Any], name: str) -> dict[str, Any]:
