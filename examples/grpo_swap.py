@@ -1,15 +1,26 @@
 """The swap on another trainer's GRPO batch. Call it once the advantages are known, before the first update."""
 
 import random
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from tpnll.kernels.scorer import reply_nll
-from tpnll.perturb import swap
+from tpnll.perturb import Pool, swap
 
 
 @torch.no_grad()
-def swap_losers(rollouts, pool, tokenizer, policy, reference, seed, k=20, temperature=1.0):
+def swap_losers(
+    rollouts: list[dict],
+    pool: Pool,
+    tokenizer: Any,
+    policy: torch.nn.Module,
+    reference: torch.nn.Module,
+    seed: object,
+    k: float = 20,
+    temperature: float = 1.0,
+) -> Iterator[dict]:
     """Yield the rollouts, with about k% of the losing ones under another task. Advantages and replies stay.
 
     A rollout is {task, advantage, steps}, and a step is {messages, prompt_ids, reply_ids, old_logp, ref_logp}.

@@ -1,5 +1,7 @@
 """The floor loss in a loop of your own. Beside this file: perturb.py, kernels/ as scoring/, floor_loss in floor.py."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from floor import floor_loss
@@ -8,7 +10,7 @@ from scoring.scorer import paired_nll
 from perturb import swap
 
 
-def steps(tokenizer, messages, task, replacement):
+def steps(tokenizer: Any, messages: list[dict], task: str, replacement: str) -> Any:
     """Yield each step's vanilla prompt, swapped prompt and reply, as token ids."""
     swapped = swap(messages, task, replacement)
     for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
@@ -17,7 +19,7 @@ def steps(tokenizer, messages, task, replacement):
         yield *prompts, reply[: reply.index(tokenizer.eos_token_id) + 1]  # up to the end-of-turn token
 
 
-def train(model, reference, tokenizer, optimizer, batches, pool, lam=0.1):
+def train(model: Any, reference: Any, tokenizer: Any, optimizer: Any, batches: Any, pool: Any, lam: float = 0.1) -> Any:
     """Yield each update's loss. A batch is a list of (messages, task), and `pool` is perturb.Pool(all tasks)."""
     for update, batch in enumerate(batches):
         rows = [row for messages, task in batch for row in steps(tokenizer, messages, task, pool.draw(task, update))]

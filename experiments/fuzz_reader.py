@@ -1,6 +1,6 @@
 """Fuzz the trajectory reader: damaged files must give sound episodes or a UserError, and soon.
 
-python experiments/fuzz_reader.py FOLDER_OF_SAMPLES [SECONDS]
+python -m experiments.fuzz_reader FOLDER_OF_SAMPLES [SECONDS]
 """
 
 import contextlib

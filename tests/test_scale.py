@@ -232,7 +232,9 @@ def test_the_diagnosis_on_two_ranks_equals_one(alone, tmp_path):
         succeed(f"{command} --out {tmp_path}/{world}", world=world)
     one, two = (json.loads((tmp_path / f"{world}/report.json").read_text())["checkpoints"][-1] for world in (1, 2))
     assert one["log_rho"]["n"] == 9 and one["log_rho"] == pytest.approx(two["log_rho"], abs=1e-5)
-    asked = [[len(path.read_text().split("\n")) - 1 for path in folder.iterdir()] for folder in tmp_path.glob("2/answers/*")]
+    asked = [
+        [len(path.read_text().split("\n")) - 1 for path in folder.iterdir()] for folder in tmp_path.glob("2/answers/*")
+    ]
     assert asked and all(len(counts) == 2 and min(counts) > 10 for counts in asked)
 
 

@@ -1,0 +1,1 @@
+"""Measurements of tpnll. Run each from the repository's root, as `python -m experiments.NAME`."""
