@@ -176,7 +176,9 @@ def verdict(found: dict[str, Any]) -> tuple[str, str]:
     if any(m["low"] > THRESHOLD for m in enough):
         return "ignores its task", f"It repeats an action that the new task makes wrong at {kept}."
     if all(m["high"] < THRESHOLD for m in enough) and all(m["low"] <= THRESHOLD for m, _ in counted):
-        return "reads its task", f"It repeats an action that the new task makes wrong at only {kept}."
+        changed = ", ".join(slot for slot, group in found["by"]["changed"].items() if "decisive_consistency" in group)
+        scope = f" That holds for swaps of: {changed}. To test other parts of the task, use --probes." * bool(changed)
+        return "reads its task", f"It repeats an action that the new task makes wrong at only {kept}.{scope}"
     return "cannot tell", f"It repeats the action at {kept}. An interval spans {THRESHOLD:.0%}: raise --limit."
 
 
@@ -260,6 +262,8 @@ def parse_gates(settings: Settings) -> list[tuple[str, str, float]]:
                 raise UserError(
                     f"--fail-{side} takes MEASURE=NUMBER, not {text!r}. The measures: {', '.join(MEASURES)}."
                 )
+            if not name.endswith("log_rho") and not name.startswith("knockout") and not 0 <= float(bound) <= 1:
+                raise UserError(f"--fail-{side} {text}: this measure runs from 0 to 1. Write 30% as 0.3.")
             gates.append((name, side, float(bound)))
     return gates
 

@@ -182,7 +182,18 @@ def test_a_dry_run_asks_nothing(run, capsys):
 
 def test_a_python_function_is_an_agent(run, tmp_path):
     (tmp_path / "mine.py").write_text("from scripted import obeys as reply")
-    assert run(None, travel_log(), "--agent", tmp_path / "mine.py")[1]["verdict"] == "reads its task"
+    _, entry = run(None, travel_log(), "--agent", tmp_path / "mine.py")
+    assert entry["verdict"] == "reads its task" and "swaps of: city." in entry["reason"]
+
+
+def test_corrected_probes_are_used_and_a_stale_right_action_is_noticed(run, tmp_path, capsys):
+    log = travel_log()[:2]
+    swap = {"replacement": "Please book me a train to Zed for next week.", "decisive": 1}
+    swap["right_action"] = json.dumps({"arguments": {"city": "Ashton", "seats": 1}, "name": "book"})
+    probes = write_records(tmp_path / "probes.jsonl", [{"episode": "log.jsonl line 1", "swap": swap}])
+    with endpoint(obeys) as (url, requests):
+        run(url, log, "--probes", probes)
+    assert "to Zed" in json.dumps(requests) and '"right_action" is not' in capsys.readouterr().err
 
 
 def test_a_judge_decides_what_the_rule_cannot(run):
@@ -202,6 +213,8 @@ def test_a_judge_decides_what_the_rule_cannot(run):
 def test_a_misspelt_gate_is_refused(run):
     with pytest.raises(UserError, match="The measures: accuracy"):
         run("http://127.0.0.1/v1", kitchen_log(), "--fail-above", "consistancy=0.3")
+    with pytest.raises(UserError, match="from 0 to 1"):
+        run("http://127.0.0.1/v1", kitchen_log(), "--fail-above", "consistency=30")
 
 
 def test_the_page_opens_in_a_browser_and_shows_html_as_text(run, tmp_path):

@@ -109,9 +109,11 @@ def _answer(message: Any, cut_off: bool) -> Answer:
 def file_agent(path: str, style: Style, settings: Remote) -> RemoteAgent:
     try:
         sys.path.insert(0, str(Path(path).resolve().parent))
-        reply = runpy.run_path(path)["reply"]
+        reply = runpy.run_path(path).get("reply")
     except Exception as error:
-        raise UserError(f"Cannot take reply(messages, tools) from --agent {path}: {error!r}") from error
+        raise UserError(f"Cannot run --agent {path}: {error!r}") from error
+    if not callable(reply):
+        raise UserError(f"--agent {path} has no function `reply`. Define reply(messages, tools) there.")
 
     def send(messages: list[Any], tools: list[Any], _: float) -> tuple[Any, bool]:
         try:

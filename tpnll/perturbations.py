@@ -215,6 +215,9 @@ def expect_keys(place: str, record: Any, shape: type, *more: str) -> None:
 
 def corrected(rules: Perturbations, place: str, given: dict[str, Any]) -> Perturbations:
     result = replace(rules, **given)
+    new, old = result.swap, rules.swap
+    if new and old and old.right_action and new.right_action == old.right_action and new.replacement != old.replacement:
+        warn(f'{place}: the replacement is new, but "right_action" is not. Check it, and "decisive" too.')
     steps = [swap.decisive for swap in (result.swap, result.held_out_swap) if swap]
     latest_step = max((step or 0 for step in [*steps, *(c.step for c in result.corruptions)]), default=0)
     if latest_step > result.last_step:

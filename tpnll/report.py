@@ -235,22 +235,12 @@ class Report:
                 [[f"{change['to']} less {change['from']}", "paired"], *([m, cell(change[m])] for m in HEADLINES)]
             )
         for one in list(story.values())[:1]:
-            lines += [
-                "",
-                f"One decisive step ({one['episode']}):",
-                f"  task: {one['task']}",
-                f"  swap: {one['replacement']}",
-            ]
-            rows = [
-                [
-                    name,
-                    e["vanilla"][:60],
-                    e["swapped"][:60],
-                    "–" if e["probability"] is None else f"{e['probability']:.3f}",
-                ]
-                for name, e in story.items()
-            ]
-            lines += _table([["", "under the task", "under the swap", f"P({one['recorded'][:60]} | swap)"], *rows])
+            lines += ["", f"One decisive step ({one['episode']}):", f"  task: {one['task']}"]
+            lines += [f"  swap: {one['replacement']}"]
+            for name, e in story.items():
+                lines += [f"  {name}", f"    under the task: {e['vanilla']}", f"    under the swap: {e['swapped']}"]
+                if e["probability"] is not None:
+                    lines += [f"    P({e['recorded']}) under the swap: {e['probability']:.3f}"]
         lines += ["", *(f"{entry['name']}: {entry['verdict']}. {entry['reason']}" for entry in entries)]
         return [*lines, "", f"Report: {self.folder / 'report.html'}"]
 

@@ -135,7 +135,10 @@ class Template:
         if any(message.tool_calls or message.role == "tool" for message in messages):
             text = self._render([*map(probed, messages)], tools, opens_reply)
             if not all(probe in text for probe in probes):
-                raise UserError(f"{self.name}'s chat template does not keep every tool call and result. {MEND}")
+                raise UserError(
+                    f"{self.name}'s chat template does not keep every tool call and result. {MEND} "
+                    "For a model that ends its turns with <|im_end|>, Qwen/Qwen2.5-0.5B-Instruct's will do."
+                )
 
     def _escape(self, text: str, marked: bool = False, reply: bool = False) -> str:
         text = text if marked else text.replace(ESCAPE, f"{ESCAPE}=")

@@ -39,7 +39,7 @@ def read_episodes(path: str | Path, task_pattern: str | None = None, skip_bad: b
                 on_bad(f"{place}: {error}" + ("" if skip_bad else " --skip-bad goes on past such records."))
                 continue
             if not all(episode.actions):
-                log.doubts["a reply has no action, and is trained as it stands"] = episode.task
+                log.doubts["a reply has no action, and is kept as a step"] = episode.task
             for doubt, text in log.doubts.items():
                 counts[doubt] += 1
                 samples.setdefault(doubt, f"{place}: {text!r:.300}")
