@@ -78,7 +78,7 @@ def test_a_file_of_many_buffers(saved):
         ('{}\n{"a": "\\ud83d"}', "line 2: .*half a character"),
         ('{}\n{"a": "café"}'.encode("cp1252"), "line 2: .*UTF-8"),
         ("{}".encode("utf-16")[:-1], "cut short"),
-        (gzip.compress(LINES.encode())[:-9], "cut short"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-9], "cut short"),
         (b"PK\x03\x04 a zip", "Unpack"),
         (b"PAR1 and no more", "Parquet"),
         pytest.param('{"a": ' + "9" * 5000 + "}", "digits", id="long number"),
@@ -105,9 +105,9 @@ def test_size_limits(saved, monkeypatch, tmp_path):
     with pytest.raises(UserError, match=r"line 2: .*longer than"):
         values(saved('{}\n{"a": "' + "x" * records.MAX_RECORD + '"}'))
     monkeypatch.setattr(records, "MAX_FILE", 10_000)
-    assert values(saved(gzip.compress(b"{}".ljust(10_000)))) == [{}]
+    assert values(saved(gzip.compress(b"{}".ljust(10_000), mtime=0))) == [{}]
     pq.write_table(pa.table({"text": ["x" * 1000] * 20}), tmp_path / "repeats.parquet")
-    for path in saved(gzip.compress(b"{}".ljust(10_001))), tmp_path / "repeats.parquet":
+    for path in saved(gzip.compress(b"{}".ljust(10_001), mtime=0)), tmp_path / "repeats.parquet":
         with pytest.raises(UserError, match="once decompressed"):
             values(path)
 
@@ -128,6 +128,6 @@ def test_a_folder_with_parquet(saved, tmp_path, capsys):
 
 
 def test_text(saved):
-    assert read_text(saved(gzip.compress("é\r\nb\r\n".encode("utf-16")))) == "é\nb\n"
+    assert read_text(saved(gzip.compress("é\r\nb\r\n".encode("utf-16"), mtime=0))) == "é\nb\n"
     with pytest.raises(UserError, match=r"line 2: .*UTF-8"):
         read_text(saved(b"a\ncaf\xe9"))
