@@ -115,11 +115,8 @@ class LocalAgent:
                 if q.writes and q.temperature == temperature
             }
             for slot, tokens in decoder.generate(requests).items():
-                cut_off = tokens[-1] not in self.template.stop_tokens
-                answers[slot] |= {
-                    "content": self.template.decode(tokens if cut_off else tokens[:-1]),
-                    "cut_off": cut_off,
-                }
+                content, cut_off = self.template.written(tokens)
+                answers[slot] |= {"content": content, "cut_off": cut_off}
 
     def _score(
         self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer]

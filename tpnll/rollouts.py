@@ -150,8 +150,8 @@ def model_policy(model: Any, source: Source, slots: int, temperature: float) -> 
                 requests[slot] = Request(prompt, limit, f"{rollout.seed} {len(rollout.turns)}")
         turns = {}
         for slot, tokens in decoder.generate(requests).items():
-            cut_off = tokens[-1] not in template.stop_tokens
-            turns[slot] = Turn(template.decode(tokens if cut_off else tokens[:-1]), tuple(tokens), cut_off)
+            text, cut_off = template.written(tokens)
+            turns[slot] = Turn(text, tuple(tokens), cut_off)
         return turns
 
     return policy

@@ -108,6 +108,11 @@ class Template:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
+    def written(self, tokens: Sequence[int]) -> tuple[str, bool]:
+        """A generated reply's text, and whether it was cut off before a stop token."""
+        cut_off = tokens[-1] not in self.stop_tokens
+        return self.decode(tokens if cut_off else tokens[:-1]), cut_off
+
     def _action(self, reply: Message, text: str) -> tuple[int, int]:
         """Where a reply's action stands in its rendered text. Nowhere, if it has none: the whole reply then counts."""
         thought, _, said = (part.strip() for part in self._escape(reply.content, reply=True).rpartition("</think>"))

@@ -12,7 +12,7 @@ from functools import cache
 from importlib.resources import files
 
 from tpnll.cli import need
-from tpnll.perturb import Goal, wordings
+from tpnll.perturb import APPLIANCES, Goal, wordings
 
 GAMES = {"train": 2000, "test": 300, "ood": 1000}
 RECEPTACLES = (5, 6)  # in a room, one of each type
@@ -32,7 +32,6 @@ TASK_TYPES = {
     "cool": "pick_cool_then_place_in_recep",
     "two": "pick_two_obj_and_place",
 }
-APPLIANCES = {"clean": "sinkbasin", "heat": "microwave", "cool": "fridge"}
 SURFACES = {"coffeetable", "countertop", "desk", "diningtable", "dresser", "sidetable"}
 LAMP = "desklamp"
 
