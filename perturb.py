@@ -18,6 +18,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+from random import Random
 from typing import Any, Literal, NamedTuple
 
 from rapidfuzz import process
@@ -233,12 +234,13 @@ def chance(*key: object) -> int:
 
 
 class Pool:
-    """The tasks that replacements come from."""
+    """The tasks that replacements come from. The paper's are the ten nearest `by` edit distance."""
 
-    def __init__(self, tasks: Iterable[str], neighbours: int = 10) -> None:
-        if neighbours < 1:
-            raise ValueError(f"neighbours is {neighbours}; give 1 or more.")
-        self.tasks, self.neighbours = sorted(set(tasks)), neighbours
+    def __init__(self, tasks: Iterable[str], neighbours: int = 10, by: str = "edit") -> None:
+        if neighbours < 1 or by not in ("edit", "random", "slot"):
+            raise ValueError(f"Give 1 or more neighbours, by edit, random or slot, not {neighbours} by {by!r}.")
+        self.tasks, self.neighbours, self.by = sorted(set(tasks)), neighbours, by
+        self.slots = Slots(Record(task, [], []) for task in self.tasks if by == "slot")
         self.cache: dict[str, list[str]] = {}
 
     def nearest(self, task: str) -> list[str]:
@@ -246,16 +248,31 @@ class Pool:
         if task not in self.cache:
             for limit in (8 * self.neighbours, None):  # a short list is several times faster, and nearly always enough
                 ranked = process.extract(task, self.tasks, scorer=Levenshtein.distance, limit=limit)
-                others = (other for other, _, _ in ranked if goal(other) != goal(task))
-                self.cache[task] = list(islice(others, self.neighbours))
+                self.cache[task] = self.first(task, (other for other, _, _ in ranked))
                 if len(self.cache[task]) == self.neighbours:
                     break
         return self.cache[task]
 
+    def first(self, task: str, ranked: Iterable[str]) -> list[str]:
+        return list(islice((other for other in ranked if goal(other) != goal(task)), self.neighbours))
+
+    def one_slot(self, task: str, seed: object) -> list[str]:
+        """The nearest rewrites of one slot, which is drawn evenly, with values that the pool has there."""
+        by_slot = defaultdict(set)
+        for new in self.slots.variants(goal(task)):
+            if slot := difference(goal(task), new):
+                by_slot[slot].add(rewrite(task, new))
+        slot = min(by_slot, key=lambda slot: chance(seed, task, slot), default="")
+        return Pool(by_slot[slot], self.neighbours).nearest(task)
+
     def draw(self, task: str, seed: object) -> str | None:
-        """One of the nearest tasks, or None if the pool has no other goal."""
-        nearest = self.nearest(task)
-        return nearest[chance(seed, task) % len(nearest)] if nearest else None
+        """One of the task's neighbours, or None if it has none."""
+        if self.by == "random":
+            drawn = Random(chance(task)).sample(self.tasks, min(len(self.tasks), 8 * self.neighbours))
+            options = self.first(task, drawn)
+        else:
+            options = self.one_slot(task, seed) if self.by == "slot" else self.nearest(task)
+        return options[chance(seed, task) % len(options)] if options else None
 
 
 # The decisive step

@@ -242,7 +242,7 @@ def train(settings: Settings, source: models.Source, environments: Environments)
                 rollouts = [rollout for group in groups for rollout in group]
                 seconds = play(rollouts, model, environments, settings.temperature)
                 trained, counts = swap_losers(groups, source, replacement, settings)
-                batches = micro_batches(trained, Sample.sequences, settings.micro_tokens)
+                batches = micro_batches(trained, settings.micro_tokens)
 
                 n: Any = Counter(ranks.total(**counts, **tally(rollouts, settings.penalty)))
                 for rollout in best_and_worst(groups, settings.penalty):

@@ -12,8 +12,9 @@ That much is the paper's. Ours: an instance is a step, and its NLL the mean over
 goal are dropped; the reference is the starting model, scored ahead of training. docs/method.md has the reasons.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +22,9 @@ from torch import Tensor
 from tpnll import models, ranks
 from tpnll.batches import Example, examples, micro_batches
 from tpnll.cli import flag, launch
+from tpnll.kernels.shared_prefix import to_device
 from tpnll.parallel import Model
-from tpnll.plan import Data, Plan
+from tpnll.plan import Data, Pairing, Plan, neighbour
 from tpnll.preview import preview
 from tpnll.reference import locate_reference, reference_scores, with_reference
 from tpnll.runs import Training, open_run
@@ -45,29 +47,49 @@ def floor_loss(nll: Tensor, nll_swapped: Tensor, ref_nll: Tensor, ref_nll_swappe
     return torch.relu(log_rho_ref - log_rho)
 
 
-def measure(model: Model, episodes: list[list[Example]], settings: Settings) -> dict[str, Any]:
+class Pairs(NamedTuple):
+    """The steps of a micro-batch that have two branches."""
+
+    steps: list[Example]
+    nll: Tensor  # [steps]
+    nll_swapped: Tensor  # [steps]
+    hidden: Tensor  # [steps, 2 branches, D], at each prompt's last token
+    reply_length: float  # the mean over the whole update
+
+
+Penalty = Callable[[Pairs, Any], Tensor]  # (pairs, settings) → [steps]; experiments/methods.py has others
+
+
+def floor(pairs: Pairs, settings: Settings) -> Tensor:
+    reference = to_device(torch.tensor([step.reference for step in pairs.steps]).view(-1, 2), pairs.nll.device)
+    return floor_loss(pairs.nll, pairs.nll_swapped, reference[:, 0], reference[:, 1], settings.eps)
+
+
+def measure(
+    model: Model, episodes: list[list[Example]], settings: Settings, penalty: Penalty = floor
+) -> dict[str, Any]:
     """The loss of one batch, of which each rank gives its episodes. Where gradients are on, they are accumulated."""
     steps = [step for episode in episodes for step in episode]
     tokens, swaps = sum(len(step.reply) for step in steps), sum(bool(step.swapped) for step in steps)
     n = ranks.total(steps=len(steps), tokens=tokens, swaps=swaps)
     sums = torch.zeros(6, device=ranks.device())
-    for batch in model.in_step(micro_batches(episodes, Example.sequences, settings.micro_tokens)):
+    for batch in model.in_step(micro_batches(episodes, settings.micro_tokens)):
         batch = sorted(batch, key=lambda step: not step.swapped)
-        pairs = [step for step in batch if step.swapped]
-        prompts = [step.prompt for step in batch] + [step.swapped for step in pairs if step.swapped]
-        token_nll = model.nll(prompts, [step.reply for step in batch + pairs])
-        means = torch.stack([nll[step.span].mean() for nll, step in zip(token_nll, batch + pairs, strict=True)])
-        nll, nll_swapped = means.split([len(batch), len(pairs)])
-        reference = torch.tensor([step.reference for step in pairs]).view(-1, 2).to(means.device, non_blocking=True)
+        paired = [step for step in batch if step.swapped]
+        prompts = [step.prompt for step in batch] + [step.swapped for step in paired if step.swapped]
+        token_nll = model.nll(prompts, [step.reply for step in batch + paired])
+        means = torch.stack([nll[step.span].mean() for nll, step in zip(token_nll, batch + paired, strict=True)])
+        nll, nll_swapped = means.split([len(batch), len(paired)])
+        hidden = torch.stack([model.scorer.hidden[: len(paired)], model.scorer.hidden[len(batch) :]], 1)
 
         sft = torch.cat(token_nll[: len(batch)])
-        floor = floor_loss(nll[: len(pairs)], nll_swapped, reference[:, 0], reference[:, 1], settings.eps)
-        loss = sft.sum() / n["tokens"] + settings.lam * floor.sum() / max(n["swaps"], 1)
+        gaps = penalty(Pairs(paired, nll[: len(paired)], nll_swapped, hidden, n["tokens"] / n["steps"]), settings)
+        loss = sft.sum() / n["tokens"] + settings.lam * gaps.sum() / max(n["swaps"], 1)
         if loss.requires_grad:
             loss.backward()
 
-        log_rho = nll_swapped.clamp(min=1e-12).log() - (nll[: len(pairs)] + settings.eps).log()
-        sums += torch.stack([part.sum() for part in (sft, nll, floor, nll_swapped, floor > 1e-3, log_rho)]).detach()
+        log_rho = nll_swapped.clamp(min=1e-12).log() - (nll[: len(paired)] + settings.eps).log()
+        sums += torch.stack([part.sum() for part in (sft, nll, gaps, nll_swapped, gaps > 1e-3, log_rho)]).detach()
     counts = {"sft": "tokens", "nll": "steps"} | dict.fromkeys(["floor", "nll_swapped", "active", "log_rho"], "swaps")
     totals = ranks.total(**dict(zip(counts, sums.tolist(), strict=True)))
     metrics: dict[str, Any] = {name: totals[name] / n[count] if n[count] else None for name, count in counts.items()}
@@ -75,10 +97,10 @@ def measure(model: Model, episodes: list[list[Example]], settings: Settings) -> 
     return {"loss": (metrics["sft"] or 0.0) + settings.lam * (metrics["floor"] or 0.0)} | metrics
 
 
-def main(settings: Settings) -> None:
-    plan = Plan(settings, settings.seed, swaps=settings.lam > 0)
+def main(settings: Settings, penalty: Penalty = floor, pairing: Pairing = neighbour) -> None:
+    plan = Plan(settings, settings.seed, settings.lam > 0, pairing)
     source = models.locate(settings.model, settings)
-    reference = locate_reference(settings.ref, source, settings) if settings.lam else None
+    reference = locate_reference(settings.ref, source, settings) if settings.lam and penalty is floor else None
     if settings.dry_run:
         return preview(plan, source, settings.micro_tokens)
     if settings.lr is None:
@@ -102,10 +124,10 @@ def main(settings: Settings) -> None:
 
         @torch.no_grad()
         def evaluate() -> dict[str, Any]:
-            return measure(model, tokenized(run.total), settings)
+            return measure(model, tokenized(run.total), settings, penalty)
 
         for update in run.updates(evaluate if settings.holdout else None):
-            metrics = measure(model, tokenized(update - 1), settings)
+            metrics = measure(model, tokenized(update - 1), settings, penalty)
             run.log(metrics, optimizer.step(update, metrics["loss"]))
 
 

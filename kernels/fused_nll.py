@@ -9,12 +9,14 @@ The backward pass recomputes the logits' gradient one slab of the vocabulary at 
 If you take this file:
 - `hidden @ weight.T` is not every model's logits. Gemma 2 needs `softcap`, Cohere and Granite `scale`, Phi `bias`.
 - Under DDP or FSDP, call it inside the wrapped module's `forward`, or the head's gradient is not synchronised.
+- On a GPU, the first call for a shape waits while tile sizes are timed.
 - The Triton source has run in Triton's interpreter and compiles for sm_80 and sm_90. It has not run on a GPU.
 """
 
 import importlib.util
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +24,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SLAB = 4096  # vocabulary entries whose logits, or their gradient, exist at one time outside the kernel
-TILES = {  # by bytes per element: fp32 does without tensor cores, so its tiles are smaller
-    2: {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3},
-    4: {"ROWS": 64, "COLUMNS": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 2},
+COLUMNS = 128  # vocabulary entries in a tile
+TILES = {  # (rows, depth, warps, stages) to tune among, by bytes per element; fp32 does without tensor cores
+    2: [(128, 64, 8, 3), (128, 64, 8, 4), (64, 64, 4, 4), (64, 128, 8, 3)],
+    4: [(16, 16, 8, 2)],
 }
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -38,10 +41,14 @@ class Head(NamedTuple):
     softcap: float | None = None
     temperature: float = 1.0
 
-    def logits(self, hidden: Tensor, slab: slice = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
-        """[N, D] → fp32 [N, slab], from a product in `dtype`."""
-        bias = None if self.bias is None else self.bias[slab].to(dtype)
-        logits = F.linear(hidden.to(dtype), self.weight[slab].to(dtype), bias).float()
+    def logits(self, hidden: Tensor, slab: slice = slice(None)) -> Tensor:
+        """[N, D] → fp32 [N, slab]."""
+        bias = None if self.bias is None else self.bias[slab].float()
+        return self.finish(F.linear(hidden.float(), self.weight[slab].float(), bias))
+
+    def finish(self, product: Tensor) -> Tensor:
+        """The linear layer's output → fp32 logits."""
+        logits = product.float()
         if self.softcap:
             return torch.tanh(logits * (self.scale / self.softcap)) * (self.softcap / self.temperature)
         return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
@@ -153,7 +160,7 @@ def _torch_backward(
 
 def _triton_forward(hidden: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
     """As `_torch_forward`, in one launch. Reply rows are few, so the grid spans the vocabulary too."""
-    tiles = triton.cdiv(len(head.weight), TILES[hidden.element_size()]["COLUMNS"])
+    tiles = triton.cdiv(len(head.weight), COLUMNS)
     others = hidden.new_empty((tiles, len(hidden)), dtype=torch.float32)
     chosen = torch.full_like(targets, math.nan, dtype=torch.float32)
     _launch(_forward_kernel, hidden, targets, head, slice(0, len(head.weight)), others, chosen)
@@ -170,15 +177,23 @@ def _triton_backward(
 
 
 def _launch(kernel: Any, hidden: Tensor, targets: Tensor, head: Head, slab: slice, *buffers: Tensor) -> None:
-    (rows, width), tile = hidden.shape, TILES[hidden.element_size()]
-    grid = triton.cdiv(rows, tile["ROWS"]), triton.cdiv(slab.stop - slab.start, tile["COLUMNS"])
+    (rows, width), columns = hidden.shape, triton.cdiv(slab.stop - slab.start, COLUMNS)
+    tuned = _tuner(kernel, hidden.element_size(), rows.bit_length() // 2, len(head.weight), hidden.is_cpu)
     with torch.cuda.device_of(hidden):
-        kernel[grid](
+        tuned[lambda tile: (triton.cdiv(rows, tile["ROWS"]), columns)](
             *(hidden, head.weight, head.bias, targets, *buffers, rows, slab.start, slab.stop),
             *(float(head.scale), float(head.temperature), float(head.softcap or 0), width),
             UPCAST=hidden.is_cpu,  # the interpreter multiplies bf16 wrongly
-            **tile,
+            COLUMNS=COLUMNS,
         )
+
+
+@cache
+def _tuner(kernel: Any, size: int, scale_of_rows: int, vocabulary: int, interpreted: bool) -> Any:
+    """Tiles are timed once for each head, and each fourfold range of rows. The interpreter cannot time them."""
+    tiles = TILES[size][:1] if interpreted else TILES[size]
+    configs = [triton.Config({"ROWS": rows, "DEPTH": depth}, warps, stages) for rows, depth, warps, stages in tiles]
+    return triton.autotune(configs, key=["WIDTH"])(kernel)
 
 
 if HAS_TRITON:

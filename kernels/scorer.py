@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .fused_nll import Head, token_nll
-from .shared_prefix import TokenTree, agrees, hidden_states
+from .shared_prefix import Stem, TokenTree, agrees, hidden_states, to_device
 
 Sequences = Sequence[Sequence[int]]
 
@@ -51,6 +51,8 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self.tokens = 0  # how many the backbone has computed
+        self.stem: Stem | None = None  # if set, every prompt starts with it and goes on
+        self.hidden = torch.empty(0)  # of the last call, at each prompt's last token: [steps, D]
 
     def forward(self, prompts: Sequences, replies: Sequences, temperature: float = 1.0) -> Tensor:
         """The NLL of each reply's tokens under its prompt, end to end: fp32 [reply tokens]."""
@@ -58,12 +60,12 @@ class Scorer(nn.Module):
             raise ValueError("Give at least one step, and at least one token in each prompt and each reply.")
         model = causal_model(self.model)
         head = head_of(model)
-        tree = TokenTree([[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)])
+        tree = TokenTree([[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)], self.stem)
         self.tokens += len(tree.tokens)
-        rows = torch.cat([nodes[len(prompt) - 1 :] for nodes, prompt in zip(tree.nodes, prompts, strict=True)])
-        targets = torch.tensor([token for reply in replies for token in reply])
-        rows, targets = rows.to(model.device, non_blocking=True), targets.to(model.device, non_blocking=True)
-        hidden = hidden_states(model, tree).index_select(0, rows)
+        rows = torch.cat([nodes[-len(reply) :] for nodes, reply in zip(tree.nodes, replies, strict=True)])
+        targets = to_device(torch.tensor([token for reply in replies for token in reply]), model.device)
+        hidden = hidden_states(model, tree).index_select(0, to_device(rows, model.device))
+        self.hidden = hidden[to_device(torch.tensor([0, *map(len, replies[:-1])]).cumsum(0), model.device)]
         options: dict[str, Any] = {"bias": head.bias, "scale": head.scale, "softcap": head.softcap}
         return token_nll(hidden, head.weight, targets, temperature=temperature, **options)
 

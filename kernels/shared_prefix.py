@@ -11,6 +11,8 @@ If you take this file:
 - The first call gives the model that attention function for good, because gradient checkpointing needs it again in
   the backward pass. The model's ordinary calls then use eager attention if they did before, and otherwise SDPA.
 - Recurrent, convolutional and chunked layers would mix the branches. Such models warn, and get separate sequences.
+- On CUDA a layer's attention is one compiled FlexAttention call, which has not run on a GPU. FLEX = False gives the
+  CPU's path, SDPA for each run of nodes.
 - Turn dropout off: a shared token has one dropout mask for all its sequences.
 """
 
@@ -18,8 +20,8 @@ import math
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -27,8 +29,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
+
+FLEX = True
+BLOCK = 128  # FlexAttention's tile
+CHUNK = 256  # queries in one SDPA call on a CPU
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy for which the host does not wait."""
+    return (tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -80,9 +92,21 @@ class Attention(NamedTuple):
         sdpa = partial(F.scaled_dot_product_attention, scale=self.scale, enable_gqa=query.is_cpu)
         if plain and query.is_cuda:
             return sdpa(query.to(value.dtype), key.to(value.dtype), value, causal_lower_right(q, k))
-        if plain and k <= 2 * q:  # blank queries in front align is_causal, which then skips half the work
-            return sdpa(F.pad(query, (0, 0, k - q, 0)) if k > q else query, key, value, is_causal=True)[:, :, k - q :]
-        return sdpa(query, key, value, self.mask(query, key) if mask is None else mask)
+        if not plain:
+            return sdpa(query, key, value, self.mask(query, key) if mask is None else mask)
+        outputs, seen = [], k - q
+        for chunk in query.split(CHUNK, 2):  # is_causal aligns the wrong corner, and skips only whole 512s of keys
+            seen += chunk.shape[2]
+            corner = _corner(2 ** seen.bit_length(), value.dtype, value.device)[-chunk.shape[2] :, -seen:]
+            outputs.append(sdpa(chunk, key[:, :, :seen], value[:, :, :seen], corner))
+        return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
+
+
+@cache
+@torch.inference_mode(False)
+def _corner(keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An additive causal mask, [CHUNK, keys]. Calls take views of it, so the backward pass keeps no mask."""
+    return torch.full((CHUNK, keys), -math.inf, dtype=dtype, device=device).triu_(keys - CHUNK + 1)
 
 
 class Layout(Protocol):
@@ -95,21 +119,52 @@ class Layout(Protocol):
         """query [1, H, N, d], key and value [1, Hkv, N, d] → [1, H, N, d]."""
 
 
-class TokenTree:
-    """The trie of some sequences, depth first. Its nodes fall into runs, each of which ends in a leaf."""
+class Stem:
+    """A prefix of several trees, such as the instructions in every micro-batch. It is computed once, both ways.
 
-    def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
-        lists = [list(sequence) for sequence in sequences]
+    stem = Stem(model, prefix)
+    for sequences in micro_batches:
+        loss(hidden_states(model, TokenTree(sequences, stem))).backward()
+    stem.backward()                      # or the gradient is silently wrong; not under DDP or FSDP
+    """
+
+    def __init__(self, model: Any, tokens: Sequence[int]) -> None:
+        self.tokens, self.positions = torch.tensor(tokens), torch.arange(len(tokens))
+        self.computed: list[Tensor] = []
+        self.states: dict[int, list[Tensor]] = {}  # each layer's keys and values, on which the trees' gradients gather
+        backbone(model, self)
+
+    def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if attention.layer not in self.states:  # checkpointing comes by a second time
+            self.computed += key, value
+            self.states[attention.layer] = [part.detach().requires_grad_(part.requires_grad) for part in (key, value)]
+        return attention(query, key, value)
+
+    def backward(self) -> None:
+        gradients = [part.grad for parts in self.states.values() for part in parts]
+        if reached := [pair for pair in zip(self.computed, gradients, strict=True) if pair[1] is not None]:
+            torch.autograd.backward([state for state, _ in reached], [gradient for _, gradient in reached])
+        self.computed, self.states = [], {}
+
+
+class TokenTree:
+    """The trie of some sequences, depth first, less their stem. Its nodes fall into runs, each ending in a leaf."""
+
+    def __init__(self, sequences: Sequence[Sequence[int]], stem: Stem | None = None) -> None:
+        lists, previous = [list(sequence) for sequence in sequences], stem.tokens.tolist() if stem else []
+        self.stem, self.offset = stem, len(previous)
+        if any(sequence[: self.offset] != previous for sequence in lists):
+            raise ValueError("Every sequence must start with the stem.")
         tokens: list[int] = []
         positions: list[int] = []
         paths: list[np.ndarray] = []
         nodes: dict[int, Tensor] = {}
         self.runs: list[int] = []  # how many nodes each run adds
-        previous, path = [], np.arange(0)  # type: list[int], np.ndarray
+        path = np.arange(self.offset)
         for i in sorted(range(len(lists)), key=lists.__getitem__):
             shared = shared_length(previous, lists[i])
             new = lists[i][shared:]
-            path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + len(new))])
+            path = np.concatenate([path[:shared], self.offset + len(tokens) + np.arange(len(new))])
             if paths and shared == len(previous):
                 paths[-1], self.runs[-1] = path, self.runs[-1] + len(new)
             else:
@@ -117,14 +172,22 @@ class TokenTree:
                 self.runs.append(len(new))
             tokens += new
             positions += range(shared, len(lists[i]))
-            previous, nodes[i] = lists[i], torch.from_numpy(path)
+            previous, nodes[i] = lists[i], torch.from_numpy(path[self.offset :] - self.offset)
         self.tokens, self.positions = torch.tensor(tokens), torch.tensor(positions)
-        self.paths = [torch.from_numpy(path) for path in paths]  # from the root to each run's leaf
-        self.nodes = [nodes[i] for i in range(len(lists))]  # the node of each token of each sequence
+        self.paths = [torch.from_numpy(path) for path in paths]  # the keys from the root to each run's leaf
+        self.nodes = [nodes[i] for i in range(len(lists))]  # the node of each token of each sequence, after the stem
+        self.masks: dict[int | None, BlockMask] = {}  # by window
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.stem:
+            parts = zip(self.stem.states[attention.layer], (key, value), strict=True)
+            key, value = (torch.cat(pair, 2) for pair in parts)
+        if _uses_flex(query) and len(self.runs) > 1:
+            if attention.window not in self.masks:
+                self.masks[attention.window] = self.block_mask(attention.window, key.device)
+            return _flex(attention, query, key, value, self.masks[attention.window])
         if self.paths[0].device != key.device:
-            self.paths = [path.to(key.device, non_blocking=True) for path in self.paths]
+            self.paths = [to_device(path, key.device) for path in self.paths]
 
         def run(query: Tensor, key: Tensor, value: Tensor, path: Tensor) -> Tensor:
             return attention(query, key.index_select(2, path), value.index_select(2, path))
@@ -132,10 +195,51 @@ class TokenTree:
         outputs = []
         for queries, path in zip(query.split(self.runs, 2), self.paths, strict=True):
             # Masks and copies of long prefixes are remade in the backward pass, so what is kept is linear in the nodes.
-            light = attention.is_plain(len(path)) and len(path) <= 2 * queries.shape[2]
+            light = attention.is_plain(len(path)) and len(path) <= 3 * queries.shape[2]
             call = run if light or not torch.is_grad_enabled() else partial(checkpoint, run, use_reentrant=False)
             outputs.append(call(queries, key, value, path).transpose(1, 2))
         return torch.cat(outputs, 1).transpose(1, 2)
+
+    def block_mask(self, window: int | None, device: torch.device) -> BlockMask:
+        """Depth first, the nodes that see a key are consecutive. So the mask needs no [nodes, keys] tensor."""
+        nodes, keys = len(self.tokens), self.offset + len(self.tokens)
+        stops = torch.zeros(keys, dtype=torch.long)
+        for path, end in zip(self.paths, accumulate(self.runs), strict=True):
+            stops[path.cpu()] = end
+        limits = torch.cat([torch.arange(self.offset), self.positions]) + (window or keys)
+        # A key is seen by the nodes from its start to its stop, while their position is below its limit.
+        rule = torch.arange(-self.offset, nodes), stops, limits, self.positions
+        starts, stops, limits, positions = (F.pad(part, (0, -len(part) % BLOCK)).view(-1, BLOCK) for part in rule)
+
+        low = torch.arange(0, nodes, BLOCK)[:, None]
+        some = (starts[:, 0] < low + BLOCK) & (low < stops.amax(1)) & (positions.amin(1, True) < limits.amax(1))
+        whole = (starts.amax(1) <= low) & (low + BLOCK <= stops.amin(1)) & (positions.amax(1, True) < limits.amin(1))
+        tables: list[Any] = []
+        for blocks in (some & ~whole, whole):  # for each block of nodes: how many blocks of keys, and which
+            tables += blocks.sum(1), blocks.argsort(dim=1, descending=True, stable=True)
+        tables = [to_device(table[None, None].int(), device) for table in tables]
+        start, stop, limit, position = (to_device(t.flatten(), device) for t in (starts, stops, limits, positions))
+
+        def sees(batch: Tensor, head: Tensor, node: Tensor, key: Tensor) -> Tensor:
+            return (start[key] <= node) & (node < stop[key]) & (position[node] < limit[key])
+
+        return BlockMask.from_kv_blocks(tables[0], tables[1], tables[2], tables[3], BLOCK, sees, (nodes, keys))
+
+
+def _uses_flex(query: Tensor) -> bool:
+    """Fewer queries would get FlexAttention's decoding kernel, and it has none for narrow heads."""
+    return FLEX and query.is_cuda and query.shape[2] >= BLOCK and query.shape[3] >= 16
+
+
+@cache
+def _compiled_flex() -> Any:
+    return torch.compile(flex_attention)
+
+
+def _flex(attention: Attention, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
+    cap = attention.softcap
+    capped = (lambda score, batch, head, node, key: torch.tanh(score / cap) * cap) if cap else None
+    return _compiled_flex()(query.to(value.dtype), key.to(value.dtype), value, capped, mask, attention.scale, True)
 
 
 def hidden_states(model: Any, tree: TokenTree) -> Tensor:
@@ -146,8 +250,8 @@ def hidden_states(model: Any, tree: TokenTree) -> Tensor:
 def backbone(model: Any, layout: Layout) -> Tensor:
     """[N, D], for a model that `takes_layouts`."""
     return model.base_model(
-        input_ids=layout.tokens[None].to(model.device, non_blocking=True),
-        position_ids=layout.positions[None].to(model.device, non_blocking=True),
+        input_ids=to_device(layout.tokens[None], model.device),
+        position_ids=to_device(layout.positions[None], model.device),
         attention_mask=torch.zeros(1, 1, 1, 1, device=model.device),  # a 4D mask keeps the model from making an N×N one
         use_cache=False,
         layout=layout,

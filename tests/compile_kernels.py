@@ -10,16 +10,16 @@ import tempfile
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tpnll.kernels.fused_nll import TILES, _backward_kernel, _forward_kernel
+from tpnll.kernels.fused_nll import COLUMNS, TILES, _backward_kernel, _forward_kernel
 
-for kernel, (dtype, size), plain in itertools.product(
-    [_forward_kernel, _backward_kernel], [("bf16", 2), ("fp32", 4)], [True, False]
+TYPED = [(dtype, tile) for dtype, size in (("bf16", 2), ("fp32", 4)) for tile in TILES[size]]
+
+for kernel, (dtype, (rows, depth, warps, stages)), plain in itertools.product(
+    [_forward_kernel, _backward_kernel], TYPED, [True, False]
 ):
-    tile = dict(TILES[size])
-    options = {name: tile.pop(name) for name in ("num_warps", "num_stages")}
-    constants = (
-        tile | {"WIDTH": 4096, "UPCAST": False} | ({"bias": None, "SOFTCAP": 0.0} if plain else {"SOFTCAP": 30.0})
-    )
+    options = {"num_warps": warps, "num_stages": stages}
+    constants = {"ROWS": rows, "COLUMNS": COLUMNS, "DEPTH": depth, "WIDTH": 4096, "UPCAST": False}
+    constants |= {"bias": None, "SOFTCAP": 0.0} if plain else {"SOFTCAP": 30.0}
     types = dict.fromkeys(["hidden", "weight", "out"], f"*{dtype}") | {"targets": "*i64"}
     types |= dict.fromkeys(["n", "start", "stop"], "i32") | dict.fromkeys(["scale", "temperature"], "fp32")
     signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
@@ -41,4 +41,4 @@ for kernel, (dtype, size), plain in itertools.product(
         "shared": build.metadata.shared,
         "wgmma": "wgmma" in build.asm["ptx"],
     }
-    print(json.dumps({"kernel": kernel.__name__, "dtype": dtype, "plain": plain} | found))
+    print(json.dumps({"kernel": kernel.__name__, "dtype": dtype, "tile": [rows, depth], "plain": plain} | found))

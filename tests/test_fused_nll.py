@@ -69,6 +69,19 @@ def test_values_and_gradients_equal_fp64(backend, rows, vocabulary, width, has_b
     assert all(relative(ours, theirs) < 2e-5 for ours, theirs in zip(*gradients, strict=True))
 
 
+@needs_triton
+@pytest.mark.parametrize(("size", "tile"), [(size, tile) for size, tiles in fused_nll.TILES.items() for tile in tiles])
+def test_every_tile_that_tuning_may_choose_is_right(size, tile, monkeypatch):
+    monkeypatch.setattr(fused_nll, "_uses_triton", lambda _: True)
+    monkeypatch.setattr(fused_nll, "TILES", {size: [tile]})
+    monkeypatch.setattr(fused_nll, "_tuner", fused_nll._tuner.__wrapped__)
+    hidden, weight, _, targets = problem(tile[0] + 3, 300, tile[1] + 8, torch.bfloat16 if size == 2 else torch.float32)
+    found, expected = token_nll(hidden, weight, targets), exact(hidden, weight, targets)
+    assert relative(found, expected) < 1e-5
+    gradients = (torch.autograd.grad(nll.sum(), weight)[0] for nll in (found, expected))
+    assert relative(*gradients) < (1e-2 if size == 2 else 1e-5)
+
+
 def test_bf16_is_as_good_as_its_inputs(backend):
     hidden, weight, _, targets = problem(33, 300, 72, torch.bfloat16)
     found, expected = token_nll(hidden, weight, targets), exact(hidden, weight, targets)
@@ -123,7 +136,7 @@ def test_the_kernels_compile_without_spills(capability, shared_limit):
     done = subprocess.run(command, env=environment | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     builds = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(builds) == 8
+    assert len(builds) == 4 * sum(map(len, fused_nll.TILES.values()))
     for build in builds:
         assert build["shared"] <= shared_limit and build["stack"] == 0, build
         assert build["wgmma"] == (capability == 90 and build["dtype"] == "bf16"), build

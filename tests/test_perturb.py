@@ -290,3 +290,30 @@ def test_no_text_breaks_the_rules(task, actions):
         Slots([episode, HEAT]).swap(episode, 0)
         assert all(corruption.text != episode.task for corruption in perturb.corruptions(episode, 0))
         assert 0 <= perturb.last_step(episode, actions) < len(actions)
+
+
+KITCHEN = [
+    f"{verb} some {thing} and put it in {place}."
+    for verb, thing, place in [
+        *[("heat", thing, "shelf") for thing in ("egg", "mug", "cup", "apple", "bread", "plate", "potato", "tomato")],
+        ("cool", "egg", "countertop"),
+    ]
+]
+
+
+@pytest.mark.parametrize("by", ["edit", "random"])
+def test_replacements_come_from_that_many_neighbours(by):
+    pool = Pool([*KITCHEN, "put a hot mug in shelf."], 2, by)
+    drawn = [{pool.draw(task, seed) for seed in range(40)} for task in KITCHEN]
+    assert {len(some) for some in drawn} == {2} and "put a hot mug in shelf." not in drawn[1]
+    assert (drawn == [set(pool.nearest(task)) for task in KITCHEN]) == (by == "edit")
+
+
+def test_neighbours_by_slot_change_one_word_and_each_slot_as_often():
+    pool, words = Pool([*KITCHEN, "heat some mug and put it in desk."], by="slot"), KITCHEN[0].split()
+    changed = [
+        [old for old, new in zip(words, pool.draw(KITCHEN[0], seed).split(), strict=True) if old != new]
+        for seed in range(600)
+    ]
+    assert all(170 < changed.count([word]) < 230 for word in ("heat", "egg", "shelf.")) and {*map(len, changed)} == {1}
+    assert Pool(["Book a table.", "Cancel it."], by="slot").draw("Book a table.", 0) is None

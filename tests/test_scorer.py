@@ -1,14 +1,17 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import ARCHITECTURES, flat_gradient, naive_nll, relative, tiny_model
+from torch.nn.attention.flex_attention import create_mask, flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tpnll.kernels import scorer
-from tpnll.kernels.scorer import paired_nll
-from tpnll.kernels.shared_prefix import TokenTree, hidden_states, takes_layouts
+from tpnll.kernels import scorer, shared_prefix
+from tpnll.kernels.scorer import Scorer, paired_nll
+from tpnll.kernels.shared_prefix import Stem, TokenTree, hidden_states, takes_layouts
 from tpnll.train_sft import floor_loss
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -125,3 +128,109 @@ def test_what_is_kept_for_the_backward_pass_is_linear_in_the_tree(architecture, 
         return sum(kept.values()) / len(hidden)
 
     assert bytes_per_node(60) < 1.15 * bytes_per_node(6)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gemma3_text"])
+def test_a_stem_under_several_trees_gives_the_gradient_of_separate_passes(architecture, monkeypatch):
+    monkeypatch.setattr(shared_prefix, "CHUNK", 4)
+    shared_prefix._corner.cache_clear()
+    (vanilla, _, replies), model = steps(), tiny_model(architecture).to(DEVICE)
+    plain, ours = tiny_model(architecture, attention="eager").to(DEVICE), Scorer(model)
+    expected = torch.cat([naive_nll(plain, *step) for step in zip(vanilla, replies, strict=True)])
+    expected.sum().backward()
+    assert takes_layouts(model)
+    ours.stem = Stem(model, vanilla[0][:6])
+    found = [ours(vanilla[part], replies[part]) for part in (slice(3), slice(3, None))]
+    for nll in found:
+        nll.sum().backward()
+    assert relative(flat_gradient(model), flat_gradient(plain)) > 1e-2
+    ours.stem.backward()
+    shared_prefix._corner.cache_clear()
+    assert relative(torch.cat(found), expected) < 1e-5 and relative(flat_gradient(model), flat_gradient(plain)) < 1e-5
+    with pytest.raises(ValueError, match="start with the stem"):
+        ours([[96, *vanilla[0]]], replies[:1])
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 7)), min_size=1, max_size=4), min_size=1, max_size=6),
+    st.sampled_from([0, 3, 9]),
+    st.sampled_from([None, 2, 11]),
+)
+def test_the_block_mask_shows_each_node_its_ancestors(stretches, stem, window):
+    sequences = [[5] * stem + [token for token, times in some for _ in range(times)] for some in stretches]
+    tree = TokenTree(sequences, SimpleNamespace(tokens=torch.full([stem], 5)))
+    nodes, keys = len(tree.tokens), stem + len(tree.tokens)
+    expected = torch.zeros(nodes, keys, dtype=torch.bool)
+    for own in tree.nodes:
+        path = [*range(stem), *(own + stem).tolist()]
+        for i in range(stem, len(path)):
+            expected[path[i] - stem, path[: i + 1][-(window or keys) :]] = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shared_prefix, "BLOCK", 4)
+        mask = tree.block_mask(window, torch.device("cpu"))
+
+    def covered(counts, blocks):
+        dense = torch.zeros(blocks.shape[2:], dtype=torch.bool)
+        for row, count in enumerate(counts[0, 0]):
+            dense[row, blocks[0, 0, row, :count]] = True
+        return dense
+
+    some, whole = covered(mask.kv_num_blocks, mask.kv_indices), covered(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert not (some & whole).any() and torch.equal(covered(mask.q_num_blocks, mask.q_indices).T, some)
+    some, whole = (blocks.repeat_interleave(4, 0).repeat_interleave(4, 1)[:nodes, :keys] for blocks in (some, whole))
+    assert torch.equal(whole | (some & create_mask(mask.mask_mod, 1, 1, nodes, keys, "cpu")[0, 0]), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("architecture", "compiled"), [("qwen3", True), ("mistral", False), ("gemma2", False)])
+def test_flex_attention_is_one_call_a_layer_and_equals_separate_passes(architecture, compiled, monkeypatch):
+    """A CPU has only its forward pass."""
+    (vanilla, swapped, replies), calls = steps(length=25), []
+    plain, model = (tiny_model(architecture, attention=kind, head_dim=16).to(DEVICE) for kind in ("eager", None))
+    assert takes_layouts(model)
+    flex = shared_prefix._compiled_flex() if compiled or DEVICE == "cuda" else flex_attention
+    monkeypatch.setattr(shared_prefix, "_uses_flex", lambda _: True)
+    monkeypatch.setattr(shared_prefix, "_compiled_flex", lambda: lambda *args: calls.append(1) or flex(*args))
+    with torch.set_grad_enabled(DEVICE == "cuda"):
+        ours = Scorer(model)
+        ours.stem = Stem(model, vanilla[0][:6])
+        found = ours(vanilla + swapped, replies * 2)
+        expected = torch.cat([naive_nll(plain, *step) for step in zip(vanilla + swapped, replies * 2, strict=True)])
+    assert len(calls) == 2 and relative(found, expected) < 1e-5
+    if DEVICE == "cuda":
+        (found.sum() + expected.sum()).backward()
+        ours.stem.backward()
+        assert relative(flat_gradient(model), flat_gradient(plain)) < 1e-4
+
+
+class NoWaiting(TorchDispatchMode):
+    """The meta device has no values for the host to read. This also fails a blocking copy to it."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten._to_copy.default and result.device != args[0].device:
+            assert kwargs.get("non_blocking")
+        return result
+
+
+def test_a_micro_batch_never_waits_for_the_device(monkeypatch):
+    model, batch = tiny_model("qwen3").to(DEVICE), steps(length=25)
+
+    def micro_batch():
+        floor_loss(*paired_nll(model, *batch) * 2).sum().backward()
+
+    micro_batch()  # the first one checks the model, and on a GPU compiles and tunes
+    if DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            micro_batch()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    else:
+        autocast, is_enabled = torch.autocast, torch.is_autocast_enabled
+        monkeypatch.setattr(torch, "autocast", lambda *_, **options: autocast("cpu", **options))
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: is_enabled("cpu"))
+        model.to("meta").zero_grad()
+        with NoWaiting():
+            micro_batch()
+    assert all(weight.grad is not None for weight in model.parameters())

@@ -20,7 +20,7 @@ from tpnll.episodes import agent_turn
 from tpnll.parallel import Model, Optimizer
 from tpnll.prompts import observed, opening
 from tpnll.rollouts import Rollout, Turn
-from tpnll.train_grpo import Sample, Settings, groups_of, measure, swap_losers
+from tpnll.train_grpo import Settings, groups_of, measure, swap_losers
 
 TASK, OTHER = "heat some egg and put it in shelf.", "cool some potato and put it in countertop."
 TOKENIZER = tiny_tokenizer()
@@ -104,7 +104,7 @@ def prepared(folders, source, **changes):
     """Our side of an update, and the naive side's rows."""
     settings, (groups, rewards), swapped = replace(SETTINGS, **changes), batch(), []
     trained, _ = swap_losers(groups, source, lambda _, seed: swapped.append(seed) or OTHER, settings)
-    batches = micro_batches(trained, Sample.sequences, settings.micro_tokens)
+    batches = micro_batches(trained, settings.micro_tokens)
     model, reference = Model(source, settings, trainable=True), Model(models.locate(folders[1], settings), settings)
     assert len(batches) > 1
     assert {0: len(swapped) == 0, 20: 0 < len(swapped) < 10, 100: len(swapped) == 10}[settings.k]

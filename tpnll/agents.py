@@ -71,7 +71,8 @@ class LocalAgent:
     def __init__(self, source: models.Source) -> None:
         self.source, self.style, self.template = source, source.style, source.template
         prompting = [self.template.tokenizer.chat_template, self.style.template_kwargs, self.style.reply_limit]
-        self.identity = digest([models.FORMAT, models.fingerprint(source), prompting, ranks.device().type])
+        arithmetic = ranks.device().type, ranks.has_bf16()
+        self.identity = digest([models.FORMAT, models.fingerprint(source), prompting, arithmetic])
 
     @cached_property
     def model(self) -> Any:

@@ -1,16 +1,27 @@
 """From episodes to what an update computes: their tokens, and micro-batches of those."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
+from tpnll import ranks
 from tpnll.cli import UserError
 from tpnll.episodes import Episode
-from tpnll.kernels.shared_prefix import tree_size
+from tpnll.kernels.shared_prefix import shared_length, tree_size
 from tpnll.models import Source
 from tpnll.prompts import styled
 
-T = TypeVar("T")
+
+class Scored(Protocol):
+    """A reply, under one prompt or several."""
+
+    @property
+    def reply(self) -> list[int]: ...
+
+    def sequences(self) -> list[list[int]]: ...
+
+
+T = TypeVar("T", bound=Scored)
 
 
 class Draw(NamedTuple):
@@ -18,6 +29,7 @@ class Draw(NamedTuple):
 
     episode: Episode
     replacement: str | None
+    only: int | None = None  # the one step that is swapped, if not all are
 
 
 class Example(NamedTuple):
@@ -29,6 +41,7 @@ class Example(NamedTuple):
     reply: list[int]
     span: slice  # the reply's tokens that the floor scores
     reference: tuple[float, float] = (1.0, 0.0)  # its NLLs, vanilla and swapped; these put the floor out of reach
+    episode: str = ""  # its name
 
     def sequences(self) -> list[list[int]]:
         return [prompt + self.reply for prompt in (self.prompt, self.swapped) if prompt]
@@ -43,7 +56,8 @@ def examples(draw: Draw, source: Source, span: str, counts: Counter[str] | None 
     for i, step in enumerate(episode.steps):
         try:
             prompt, (reply, action) = template.prompt(step.prompt, step.tools), template.reply(step)
-            swapped = template.prompt(swapped_steps[i].prompt, step.tools) if swapped_steps else None
+            other = swapped_steps[i] if swapped_steps and draw.only in (None, i) else None
+            swapped = template.prompt(other.prompt, step.tools) if other else None
         except UserError as error:
             raise UserError(f"{episode.name}, step {i + 1}: {error}") from error
         if len(prompt) + len(reply) > template.context:
@@ -52,7 +66,8 @@ def examples(draw: Draw, source: Source, span: str, counts: Counter[str] | None 
         if swapped and (swapped == prompt or len(swapped) + len(reply) > template.context):
             counts["task_unseen" if swapped == prompt else "swapped_too_long"] += 1
             swapped = None
-        found.append(Example(i, prompt, swapped, reply, action if span == "action" else slice(None)))
+        scored = action if span == "action" else slice(None)
+        found.append(Example(i, prompt, swapped, reply, scored, episode=episode.name))
     return found
 
 
@@ -70,27 +85,40 @@ def shortfalls(counts: Counter[str], source: Source, swaps: bool) -> list[str]:
     ]
 
 
-def micro_batches(
-    episodes: Iterable[Sequence[T]], sequences: Callable[[T], list[list[int]]], budget: int
-) -> list[list[T]]:
+def size(steps: Iterable[Scored]) -> int:
+    return tree_size([sequence for step in steps for sequence in step.sequences()])
+
+
+def stem_of(steps: Sequence[Scored]) -> list[int]:
+    """What all the prompts start with, short of any token that predicts a reply."""
+    prompts = [sequence[: -len(step.reply) - 1] for step in steps for sequence in step.sequences()] or [[]]
+    return prompts[0][: shared_length(min(prompts), max(prompts))]
+
+
+def micro_batches(episodes: Iterable[Sequence[T]], budget: int) -> list[list[T]]:
     """Pack episodes' steps into trees of at most `budget` nodes, keeping together what shares most.
 
     Cutting a chat episode saves nothing, since its last step holds it all. Such a micro-batch may exceed the budget.
+    A CPU gains nothing from size itself, so there a tree outgrows the largest episode only for what it shares.
     """
 
-    def size(steps: Sequence[T]) -> int:
-        return tree_size([sequence for step in steps for sequence in sequences(step)])
-
-    def parts(steps: Sequence[T], limit: float) -> list[Sequence[T]]:
+    def cut(steps: Sequence[T], limit: float) -> list[Sequence[T]]:
         middle = len(steps) // 2
-        return [steps] if size(steps) <= limit else parts(steps[:middle], limit) + parts(steps[middle:], limit)
+        return [steps] if size(steps) <= limit else cut(steps[:middle], limit) + cut(steps[middle:], limit)
 
-    batches: list[list[T]] = []
-    for steps in filter(None, episodes):
+    parts: list[Sequence[T]] = []
+    for steps in sorted(filter(None, episodes), key=lambda steps: steps[0].sequences()):
         longest = max(size([step]) for step in steps)
-        for part in parts(steps, budget if 2 * longest <= budget else max(budget, 1.5 * longest)):
-            if batches and size([*batches[-1], *part]) <= budget:
-                batches[-1] += part
-            else:
-                batches.append(list(part))
+        parts += cut(steps, budget if 2 * longest <= budget else max(budget, 1.5 * longest))
+    stem = len(stem_of([step for part in parts for step in part]))
+    ample = max([stem + 1024, *map(size, parts)]) if ranks.device().type == "cpu" else budget
+    batches: list[list[T]] = []
+    for part in parts:
+        for batch in batches[:-4:-1]:  # the latest few, which are also the most alike
+            joined = size([*batch, *part])
+            if joined <= budget and (joined <= ample or joined - size(batch) < 0.9 * (size(part) - stem)):
+                batch += part
+                break
+        else:
+            batches.append(list(part))
     return batches

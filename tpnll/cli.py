@@ -10,6 +10,7 @@ import time
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
@@ -102,6 +103,10 @@ def progress(items: Iterable[T], what: str, total: int, lines: bool = True) -> I
         if lines and time.monotonic() - last > 30:
             last = time.monotonic()
             say(f"{what}: {done}/{total}")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TPNLL_CACHE", "~/.cache/tpnll")).expanduser()
 
 
 def need(module: str, extra: str) -> Any:

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
-from tpnll import ranks
+from tpnll import linear, ranks
 from tpnll.cli import UserError, need
 from tpnll.prompts import Prompting, Style
 from tpnll.records import read_text
@@ -151,6 +151,7 @@ def load(source: Source, dtype: torch.dtype | str) -> Any:
         model, report = loaded
         if report["missing_keys"]:
             raise ValueError(f"its files lack weights, such as {min(report['missing_keys'])}")
+        linear.speed_up(model)
         if source.adapter:
             if not _file(source.adapter, "adapter_model.safetensors"):
                 raise FileNotFoundError("it has no adapter_model.safetensors")

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,12 +19,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from tpnll import models, ranks, stopping
+from tpnll.batches import Scored, stem_of
 from tpnll.cli import UserError, flag, need
 from tpnll.kernels.scorer import Scorer, Sequences, causal_model, reply_nll
-from tpnll.kernels.shared_prefix import tree_size
+from tpnll.kernels.shared_prefix import Stem, takes_layouts, tree_size
 from tpnll.prompts import Prompting
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Scored)
 
 
 @dataclass(frozen=True)
@@ -84,18 +86,36 @@ class Model:
         with ranks.autocast():
             return reply_nll(self.scorer, prompts, replies, temperature)
 
-    def in_step(self, micro_batches: Sequence[T]) -> Iterator[T]:
-        """Yield this rank's micro-batches, a pass each. Sharded ranks must make equally many, so blanks follow."""
+    def in_step(self, micro_batches: Sequence[list[S]]) -> Iterator[list[S]]:
+        """Yield this rank's micro-batches, a pass each. The gradient is whole only after the last.
+
+        What they all start with is computed once. Sharded ranks cannot do that, and must make equally many passes.
+        """
         passes = max(ranks.gather(len(micro_batches))) if self.sharded else len(micro_batches)
-        for i in range(passes):
-            if i < len(micro_batches) and not stopping.requested():
-                yield micro_batches[i]
-            elif self.sharded:
-                blank = self.nll([[0]], [[0]])[0].sum() * 0
-                self.scorer.tokens -= 1
-                if blank.requires_grad:
-                    blank.backward()
+        with self._stem([step for batch in micro_batches for step in batch] if passes > 1 else []):
+            for i in range(passes):
+                if i < len(micro_batches) and not stopping.requested():
+                    yield micro_batches[i]
+                elif self.sharded:
+                    blank = self.nll([[0]], [[0]])[0].sum() * 0
+                    self.scorer.tokens -= 1
+                    if blank.requires_grad:
+                        blank.backward()
         stopping.check()
+
+    @contextmanager
+    def _stem(self, steps: Sequence[Scored]) -> Iterator[None]:
+        model, tokens = causal_model(self.scorer), [] if self.sharded else stem_of(steps)
+        self.checkpointing = self.settings.checkpointing or len(tokens) > self.settings.micro_tokens
+        with ranks.autocast():
+            stem = self.scorer.stem = Stem(model, tokens) if tokens and takes_layouts(model) else None
+        try:
+            yield
+        finally:
+            self.scorer.stem = None
+        if stem:
+            self.scorer.tokens += len(tokens)
+            stem.backward()
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The trained weights, gathered one at a time. Every rank must run through them."""

@@ -16,12 +16,16 @@ from tpnll.records import read_records, read_text
 from tpnll.trajectories import read_episodes
 
 
-def replacer(tasks: Iterable[str], pool: str | None, pairs: str | None) -> Callable[[str, object], str | None]:
+def replacer(
+    tasks: Iterable[str], pool: str | None, pairs: str | None, neighbours: int = 10, by: str = "edit"
+) -> Callable[[str, object], str | None]:
     """A function from (task, seed) to a replacement: from the file `pairs`, the file `pool`, or else `tasks`."""
     if pool and pairs:
         raise UserError("--pool and --pairs each say where replacements come from; give only one.")
     if not pairs:
-        return perturb.Pool(read_pool(pool) if pool else tasks).draw
+        return perturb.Pool(read_pool(pool) if pool else tasks, neighbours, by).draw
+    if (neighbours, by) != (10, "edit"):
+        raise UserError("--pairs names each replacement, so --neighbours and --neighbours-by cannot. Leave them out.")
     listed, known = read_pairs(pairs), set(tasks)
     if unused := [task for task in listed if task not in known]:
         problem = f"{len(unused)} of the {len(listed)} tasks in {pairs} are in no episode, such as {unused[0]!r}."
@@ -102,18 +106,14 @@ def perturbations(
     overrides = read_corrections(corrections, known) if corrections else {}
     made = []
     for episode in progress(episodes, "perturbing", len(episodes)):
-        task, news = episode.task, [latest(step.prompt) for step in episode.steps]
-        record = Record(task, episode.actions, ["\n".join(map(observed, messages)) for messages in news])
-        said = ["\n".join(observed(message) for message in messages if message.role == "user") for messages in news]
-        last = perturb.last_step(record, said)
-        record = record._replace(actions=record.actions[: last + 1])
+        task, record = episode.task, record_of(episode)
         key = seed, task, record.actions  # not the episode's name, which changes with its file's
         swap = slots.swap(record, key)
         if not swap and (neighbour := pool.draw(task, key)):
             swap = Swap(neighbour)
         rules = Perturbations(
             perturb.goal(task).kind,
-            last,
+            len(record.actions) - 1,
             swap,
             perturb.held_out_swap(record, held_out, key),
             perturb.paraphrase(task),
@@ -121,6 +121,14 @@ def perturbations(
         )
         made.append(corrected(rules, *overrides[episode.name]) if episode.name in overrides else rules)
     return made
+
+
+def record_of(episode: Episode) -> Record:
+    """The episode as strings, up to where the user restates the goal."""
+    news = [latest(step.prompt) for step in episode.steps]
+    record = Record(episode.task, episode.actions, ["\n".join(map(observed, messages)) for messages in news])
+    said = ["\n".join(observed(message) for message in messages if message.role == "user") for messages in news]
+    return record._replace(actions=record.actions[: perturb.last_step(record, said) + 1])
 
 
 def latest(prompt: Sequence[Message]) -> Sequence[Message]:

@@ -5,7 +5,7 @@ import json
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -30,6 +30,8 @@ class Data:
     skip_bad: bool = flag(False, "go on past broken records, and list them")
     pool: str | None = flag(None, "a file of tasks to draw replacements from (default: the data's own)")
     pairs: str | None = flag(None, "a file of {task, replacement} records, to use in the place of a pool")
+    neighbours: int = flag(10, "a replacement is one of this many tasks of the pool", low=1)
+    neighbours_by: Literal["edit", "random", "slot"] = flag("edit", "edit distance, chance, or one slot changed")
     span: Literal["reply", "action"] = flag("reply", "the tokens whose NLL the floor takes")
     epochs: int = flag(1, "passes over the data", low=1)
     max_steps: int | None = flag(None, "make this many updates, whatever --epochs says", low=1)
@@ -37,8 +39,18 @@ class Data:
     holdout: int = flag(0, "episodes to keep out of training, and to score as it goes", low=0)
 
 
+Drawing = Callable[[Episode, str], Draw]  # from an episode and a seed
+Pairing = Callable[[Data, list[Episode]], Drawing]  # how a run on these episodes makes its second branch
+
+
+def neighbour(settings: Data, episodes: list[Episode]) -> Drawing:
+    tasks = [episode.task for episode in episodes]
+    replacement = replacer(tasks, settings.pool, settings.pairs, settings.neighbours, settings.neighbours_by)
+    return lambda episode, seed: Draw(episode, replacement(episode.task, seed))
+
+
 class Plan:
-    def __init__(self, settings: Data, seed: int, swaps: bool) -> None:
+    def __init__(self, settings: Data, seed: int, swaps: bool, pairing: Pairing = neighbour) -> None:
         self.settings, self.seed, self.swaps = settings, seed, swaps
         self.episodes = read_episodes(settings.data or str(DEMONSTRATIONS), settings.task_pattern, settings.skip_bad)
         if settings.holdout >= len(self.episodes):
@@ -47,26 +59,26 @@ class Plan:
             )
         self.held_out = random.Random(seed).sample(range(len(self.episodes)), settings.holdout)
         training = sorted(set(range(len(self.episodes))) - set(self.held_out))
-        tasks = [self.episodes[i].task for i in training]
-        known = [episode.task for episode in self.episodes] if settings.pairs else tasks  # a pair may be a held-out one
-        self.replacement = replacer(known, settings.pool, settings.pairs)
-        if swaps and not any(self.replacement(task, seed) for task in tasks):
+        trained = [self.episodes[i] for i in training]
+        self.draw = pairing(settings, self.episodes if settings.pairs else trained)  # a pair may be a held-out one
+        if swaps and not any(self.draw(episode, "").replacement for episode in trained):
             raise UserError(
-                f"No task in {settings.data} has a replacement: all have the goal of {tasks[0]!r}. "
+                f"No task in {settings.data} has a replacement that suits it, such as {trained[0].task!r}. "
                 "Give other tasks with --pool or --pairs, or train without the floor at --lam 0."
             )
         size, self.order = settings.batch_size, list[Batch]()
-        epochs = math.ceil(settings.max_steps / math.ceil(len(tasks) / size)) if settings.max_steps else settings.epochs
+        epochs = (
+            math.ceil(settings.max_steps / math.ceil(len(trained) / size)) if settings.max_steps else settings.epochs
+        )
         for epoch in range(epochs):
             order = [(epoch, i) for i in random.Random(f"{seed} {epoch}").sample(training, len(training))]
             self.order += [order[start : start + size] for start in range(0, len(order), size)]
         self.order = self.order[: settings.max_steps]
 
     def draws(self, batch: Batch, swaps: bool = False) -> list[Draw]:
-        def replacement(epoch: int, i: int) -> str | None:
-            return self.replacement(self.episodes[i].task, f"{self.seed} {epoch} {i}") if swaps or self.swaps else None
-
-        return [Draw(self.episodes[i], replacement(epoch, i)) for epoch, i in batch]
+        if not (swaps or self.swaps):
+            return [Draw(self.episodes[i], None) for _, i in batch]
+        return [self.draw(self.episodes[i], f"{self.seed} {epoch} {i}") for epoch, i in batch]
 
     def survey(self, source: Source, max_new_tokens: int | None) -> tuple[Source, list[list[Draw]], dict[str, str]]:
         """Go through the whole run without weights, so that mistakes show now.

@@ -3,9 +3,8 @@
 import re
 from collections import Counter
 
-from tpnll.batches import Draw, Example, examples, micro_batches, shortfalls
+from tpnll.batches import Draw, Example, examples, micro_batches, shortfalls, size, stem_of
 from tpnll.cli import printable
-from tpnll.kernels.shared_prefix import tree_size
 from tpnll.models import Source
 from tpnll.plan import Plan
 from tpnll.prompts import styled
@@ -16,18 +15,18 @@ SAMPLE = 128  # episodes, from the run's first updates
 def preview(plan: Plan, source: Source, budget: int) -> None:
     episodes, span, template = plan.episodes, plan.settings.span, source.template
     steps_in_all, tasks = sum(len(episode.steps) for episode in episodes), {episode.task for episode in episodes}
-    size = SAMPLE if len(tasks) < 20_000 else SAMPLE // 4  # each draw compares its task with all the others
-    sample = [plan.draws(batch[:size]) for batch in plan.order[: max(1, size // plan.settings.batch_size)]]
+    most = SAMPLE if len(tasks) < 20_000 else SAMPLE // 4  # each draw compares its task with all the others
+    sample = [plan.draws(batch[:most]) for batch in plan.order[: max(1, most // plan.settings.batch_size)]]
     draws = sum(map(len, plan.order))
     counts, tokens = Counter[str](), Counter[str]()
     shown: list[tuple[Draw, Example]] = []
     for batch in sample:
         tokenized = [examples(draw, source, span, counts) for draw in batch]
         shown += [(draw, steps[:2][-1]) for draw, steps in zip(batch, tokenized, strict=True) if steps]
-        for steps in micro_batches(tokenized, Example.sequences, budget):
-            sequences = [sequence for step in steps for sequence in step.sequences()]
-            tokens.update(separate=sum(map(len, sequences)), shared=tree_size(sequences))
-            tokens.update(trained=sum(len(step.reply) for step in steps))
+        steps, trees = [step for episode in tokenized for step in episode], micro_batches(tokenized, budget)
+        tokens.update(shared=sum(map(size, trees)) - (len(trees) - 1) * len(stem_of(steps)))
+        tokens.update(separate=sum(len(sequence) for step in steps for sequence in step.sequences()))
+        tokens.update(trained=sum(len(step.reply) for step in steps))
     scale = draws / counts["episodes"]
     lines = [
         f"The data: {len(episodes):,} episodes, {steps_in_all:,} steps, {len(tasks):,} distinct tasks.",
@@ -40,7 +39,7 @@ def preview(plan: Plan, source: Source, budget: int) -> None:
     ]
     if leaks := [leak for batch in sample for draw in batch for leak in _leaks(draw)]:
         lines.append(f"  At {sum(leaks) / len(leaks):.0%} of steps, an earlier reply has a word that the swap removes.")
-    for (episode, replacement), step in shown[:3]:
+    for (episode, replacement, _), step in shown[:3]:
         start, stop, _ = step.span.indices(len(step.reply))
         parts = [template.decode(part) for part in (step.reply[:start], step.reply[start:stop], step.reply[stop:])]
         reply = "{}‹{}›{}".format(*parts) if span == "action" else "".join(parts)

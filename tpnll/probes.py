@@ -116,7 +116,7 @@ def _questions(number: int, case: Case, style: Style, settings: Probing) -> Iter
 
     def swapped(step: int, swap: Swap) -> Question:
         probed = at(step, swap.replacement)
-        right = [_with_action(probed.reply, swap.right_action)] if swap.right_action and step == swap.decisive else []
+        right = [with_action(probed.reply, swap.right_action)] if swap.right_action and step == swap.decisive else []
         return Question(probed, scored=(probed.reply, *filter(None, right)))
 
     for name, swap in (("swapped", changes.swap), ("held_out", changes.held_out_swap)):
@@ -160,7 +160,7 @@ def _step(prompt: Sequence[Message], reply: Message, tools: tuple[dict[str, Any]
     return Step((*prompt, reply), len(prompt), tools)
 
 
-def _with_action(reply: Message, action: str) -> Message | None:
+def with_action(reply: Message, action: str) -> Message | None:
     """The same reply with another action. A tool call gets none."""
     for start, end, _ in reply.labelled("action"):
         content = reply.content[:start] + action + reply.content[end:]

@@ -42,7 +42,10 @@ def leave() -> None:
 
 
 def has_bf16() -> bool:
-    return device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    """Whether products run in bf16: as TPNLL_DTYPE says, else on a GPU that has it."""
+    if (chosen := os.environ.get("TPNLL_DTYPE")) not in (None, "", "bf16", "fp32"):
+        raise UserError(f"TPNLL_DTYPE is {chosen!r}. Set it to bf16 or fp32, or unset it.")
+    return chosen == "bf16" if chosen else device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def autocast() -> torch.autocast:

@@ -1,9 +1,7 @@
 """The reference's NLLs, scored ahead of training and cached, so that no second model stays in memory."""
 
 import gc
-import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +11,9 @@ import torch
 
 from tpnll import models, ranks
 from tpnll.batches import Draw, Example, examples, micro_batches
-from tpnll.cli import UserError, progress, say, warn
+from tpnll.cli import UserError, cache_folder, progress, say, warn
 from tpnll.parallel import Model, Optimizing
+from tpnll.plan import digest
 from tpnll.runs import write_whole
 
 Scores = dict[int, tuple[float, float]]  # for each step of an episode, its vanilla and its swapped NLL
@@ -38,12 +37,11 @@ def reference_scores(
 ) -> list[list[Scores]]:
     """The scores of each draw of each of this rank's batches. The reference is loaded only if some are not cached."""
     precision = f"bf16 lora={settings.lora_rank > 0} fsdp={settings.fsdp}" if ranks.has_bf16() else "fp32"
-    root = Path(os.environ.get("TPNLL_CACHE", "~/.cache/tpnll")).expanduser()
-    folder = root / "reference" / _hash([models.FORMAT, fingerprint, precision, ranks.device().type])
+    folder = cache_folder() / "reference" / digest([models.FORMAT, fingerprint, precision, ranks.device().type])
     model, found, counts = None, [], Counter[str]()
     for draws in progress(batches, "reference", len(batches)):
         episodes = [[step for step in examples(draw, source, span, counts) if step.swapped] for draw in draws]
-        paths = [folder / _hash([[*step[:4], step.span.start, step.span.stop] for step in steps]) for steps in episodes]
+        paths = [folder / digest([*step[:4], step.span.start, step.span.stop] for step in steps) for steps in episodes]
         scores = [_read(path) if steps else {} for path, steps in zip(paths, episodes, strict=True)]
         counts.update(computed=scores.count(None), cached=sum(map(bool, scores)))
         # A batch is scored whole, in the micro-batches of training: rounding then repeats, whenever a kill came.
@@ -68,22 +66,17 @@ def reference_scores(
 @torch.no_grad()
 def score(model: Model, episodes: list[list[Example]]) -> list[Scores]:
     scores: list[Scores] = [{} for _ in episodes]
-    numbered = [[(i, step) for step in steps] for i, steps in enumerate(episodes)]
-    for batch in model.in_step(micro_batches(numbered, lambda pair: pair[1].sequences(), model.settings.micro_tokens)):
-        steps = [step for _, step in batch]
+    owner = {id(step): own for own, steps in zip(scores, episodes, strict=True) for step in steps}
+    for steps in model.in_step(micro_batches(episodes, model.settings.micro_tokens)):
         nll = model.nll(
             [step.prompt for step in steps] + [step.swapped or [] for step in steps], [step.reply for step in steps] * 2
         )
         means = torch.stack([tokens[step.span].mean() for tokens, step in zip(nll, steps * 2, strict=True)])
         if not means.isfinite().all():
             raise UserError("The reference gives NLLs that are not finite. Check its weights, or choose another --ref.")
-        for (i, step), (vanilla, swapped) in zip(batch, means.view(2, -1).T.tolist(), strict=True):
-            scores[i][step.step] = vanilla, swapped
+        for step, (vanilla, swapped) in zip(steps, means.view(2, -1).T.tolist(), strict=True):
+            owner[id(step)][step.step] = vanilla, swapped
     return scores
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _read(path: Path) -> Scores | None:
@@ -92,13 +85,13 @@ def _read(path: Path) -> Scores | None:
         check, rows = json.loads(path.read_text())
     except (OSError, ValueError, TypeError):
         return None
-    return {step: (vanilla, swapped) for step, vanilla, swapped in rows} if check == _hash(rows) else None
+    return {step: (vanilla, swapped) for step, vanilla, swapped in rows} if check == digest(rows) else None
 
 
 def _write(path: Path, scores: Scores) -> None:
     rows = [[step, *pair] for step, pair in scores.items()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, json.dumps([_hash(rows), rows]))
+        write_whole(path, json.dumps([digest(rows), rows]))
     except OSError as error:
         raise UserError(f"Cannot write the reference cache: {error}. Make room, or set TPNLL_CACHE.") from error

@@ -57,7 +57,7 @@ class Env:
         return f"ScienceWorld {self.package.__version__}, easy, up to {VARIATIONS} variations of each task"
 
     def games(self, split: str) -> list[Game]:
-        folder = Path(os.environ.get("TPNLL_CACHE", "~/.cache/tpnll")).expanduser()
+        folder = cli.cache_folder()
         path = folder / f"scienceworld-{self.package.__version__}-{split}-{VARIATIONS}.json"
         with suppress(OSError, ValueError, TypeError):  # absent or damaged
             if rows := json.loads(path.read_text()):

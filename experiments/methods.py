@@ -1,0 +1,101 @@
+"""Other objectives in train_sft.py's loop, with all its flags. Each is a second branch and a penalty on the pair.
+
+    torchrun -m experiments.methods --method decisive --pool tasks.txt
+
+augment   Task Augmentation: SFT on the task in its other wording too.
+coin      CoIN (Yan et al., 2024): that, and a contrast that draws the two wordings' hidden states together.
+decisive  The decisive margin: under a task with one slot changed, the action that this makes wrong must be unlikely.
+
+The paper names the first two as its baselines. Both recipes are our reading, and the third is our own.
+In metrics.jsonl, `floor` is the penalty and `nll_swapped` the second branch's NLL.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpnll import train_sft
+from tpnll.batches import Draw
+from tpnll.cli import UserError, flag, launch, option
+from tpnll.episodes import Episode
+from tpnll.kernels.shared_prefix import to_device
+from tpnll.perturb import Record, Slots, paraphrase
+from tpnll.perturbations import read_pool, record_of
+from tpnll.plan import Data, Drawing
+from tpnll.train_sft import Pairs
+
+TEMPERATURE, MOST_WEIGHT = 0.05, 1000
+
+
+@dataclass(frozen=True)
+class Settings(train_sft.Settings):
+    method: Literal["augment", "coin", "decisive"] = flag("decisive", "the objective")
+    lam: float | None = flag(None, "the penalty's weight (default: 0.1 for decisive, else 1)", low=0)  # type: ignore
+    margin: float = flag(1.0, "decisive: the NLL per token that the wrong action must reach", low=1e-6)
+
+
+def reworded(settings: Data, episodes: list[Episode]) -> Drawing:
+    return lambda episode, seed: Draw(episode, paraphrase(episode.task))
+
+
+def one_slot(settings: Data, episodes: list[Episode]) -> Drawing:
+    """The swapped branch is the decisive step alone."""
+    pool = [Record(task, [], []) for task in read_pool(settings.pool)] if settings.pool else map(record_of, episodes)
+    slots = Slots(pool)
+
+    def draw(episode: Episode, seed: str) -> Draw:
+        swap = slots.swap(record_of(episode), seed)
+        return Draw(episode, swap.replacement, swap.decisive) if swap else Draw(episode, None)
+
+    return draw
+
+
+def by_tokens(nll: Tensor, pairs: Pairs) -> Tensor:
+    """[steps], weighted so that the update's mean over steps is its mean over tokens."""
+    return nll * to_device(torch.tensor([len(step.reply) for step in pairs.steps]), nll.device) / pairs.reply_length
+
+
+def augment(pairs: Pairs, settings: Settings) -> Tensor:
+    return by_tokens(pairs.nll_swapped, pairs)
+
+
+def coin(pairs: Pairs, settings: Settings) -> Tensor:
+    """A step's hard negatives are its episode's other steps in the micro-batch, and each episode has its own weight."""
+    names = [step.episode for step in pairs.steps]
+    episode = to_device(torch.tensor([names.index(name) for name in names]), pairs.nll.device)
+    together = episode[:, None] == episode
+    states = F.normalize(pairs.hidden.float(), dim=-1).transpose(0, 1)  # [2, steps, D]
+    positive = (states[0] * states[1]).sum(-1)
+    cosines = (states @ states.mT).diagonal_scatter(positive.expand(2, -1), dim1=1, dim2=2)
+    logits = cosines.masked_fill(~together, -math.inf) / TEMPERATURE
+    contrast = -logits.log_softmax(-1).diagonal(dim1=1, dim2=2).mean(0)
+    entropies = by_tokens(pairs.nll + pairs.nll_swapped, pairs)
+    weight = ((together * entropies).sum(1) / (together * contrast).sum(1).clamp(min=1e-30)).clamp(max=MOST_WEIGHT)
+    return augment(pairs, settings) + weight.detach() * contrast
+
+
+def decisive(pairs: Pairs, settings: Settings) -> Tensor:
+    return torch.relu(math.log(settings.margin) - pairs.nll_swapped.clamp(min=1e-12).log())
+
+
+METHODS = {  # the penalty, the second branch, the default λ, and the flags that mean nothing to it
+    "augment": (augment, reworded, 1.0, ["pool", "span", "margin"]),
+    "coin": (coin, reworded, 1.0, ["pool", "span", "margin"]),
+    "decisive": (decisive, one_slot, 0.1, []),
+}
+
+
+def main(settings: Settings) -> None:
+    penalty, pairing, lam, unused = METHODS[settings.method]
+    for name in ["ref", "pairs", "neighbours", "neighbours_by", *unused]:
+        if getattr(settings, name) != getattr(Settings, name):
+            raise UserError(f"--method {settings.method} has no use for {option(name)}. Leave it out.")
+    train_sft.main(replace(settings, lam=lam if settings.lam is None else settings.lam), penalty, pairing)
+
+
+if __name__ == "__main__":
+    launch(main, Settings, __doc__)
