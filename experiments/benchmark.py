@@ -224,12 +224,16 @@ def diagnosis(settings: Settings, source: models.Source) -> None:
     asked, agent, plain = list({q.key: q for q in written}.values()), LocalAgent(source), peers.load(source, True)
     print(f"{len(cases)} episodes, {len(asked)} distinct probes.")
 
+    def batched() -> list[str]:
+        replies = {question.key: answer["content"] for question, answer in agent.answer(asked)}
+        return [replies[question.key] for question in asked]
+
     def generated(question: probes.Question) -> str:
         prompt = source.template.prompt(question.step.prompt, question.step.tools)
         return source.template.written(peers.generate(plain, source, prompt, question.room))[0]
 
     contenders = {
-        "tpnll": lambda: [answer["content"] for _, answer in agent.answer(asked)],
+        "tpnll": batched,
         "`generate` for each probe": lambda: [*map(generated, asked)],
     }
     count_equal(*race(contenders, settings.repeats, [agent.model, plain], once=list(contenders)[1:]))

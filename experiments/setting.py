@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -57,10 +58,13 @@ def one_slot_pairs(episodes: list[Episode]) -> Iterator[Pair]:
 
 
 def cooled_pairs(episodes: list[Episode]) -> Iterator[Pair]:
-    """Heat episodes, told to cool, in which the way to the fridge is then the one right action."""
+    """Heat episodes, told to cool. The right action is to go to the fridge or, if the agent is there, to cool."""
     for episode in (episode for episode in episodes if goal(episode.task).kind == "heat"):
         swap = best_swap(record_of(episode), [goal(episode.task)._replace(kind="cool")], 0)
-        yield from pair(episode, swap if swap and swap.right_action else None)
+        if swap and not swap.right_action:
+            taken = re.fullmatch(r"take (.+) from (fridge \d+)", episode.actions[(swap.decisive or 0) - 1])
+            swap = replace(swap, right_action=taken.expand(r"cool \1 with \2")) if taken else None
+        yield from pair(episode, swap)
 
 
 class World:
@@ -109,7 +113,7 @@ class World:
     def pairs(self) -> dict[str, list[Pair]]:
         count = self.setting.pairs // (2 if self.development else 1)
         games = [game for game in [*self.test, *self.train[MOST_DEMONSTRATIONS:]] if game.kind == "heat"]
-        episodes = read_episodes(str(self.expert(part(games or self.ood, self.development)[: count * 3 // 2])))
+        episodes = read_episodes(str(self.expert(part(games or self.ood, self.development)[: count * 5 // 4])))
         held_out = cooled_pairs(episodes) if self.cools else one_slot_pairs(episodes)
         seen = one_slot_pairs(read_episodes(str(self.seen_episodes)))
         return {"held_out": [*islice(held_out, count)], "seen": [*islice(seen, count // 2)]}
@@ -127,10 +131,13 @@ class World:
         return found
 
 
-def probabilities(source: models.Source, pairs: dict[str, list[Pair]]) -> dict[str, list[dict[str, float]]]:
+def probabilities(source: models.Source, pairs: dict[str, list[Pair]]) -> dict[str, list[dict[str, Any]]]:
     """At each decisive step: the recorded action under the task, its paraphrase and the replacement; the right one."""
-    found: dict[str, list[dict[str, float]]] = {kind: [{} for _ in some] for kind, some in pairs.items()}
-    asked: dict[int, tuple[Question, list[str], dict[str, float]]] = {}
+    found: dict[str, list[dict[str, Any]]] = {
+        kind: [{"changed": swap.changed, "right_action": swap.right_action} for _, swap in some]
+        for kind, some in pairs.items()
+    }
+    asked: dict[int, tuple[Question, list[str], dict[str, Any]]] = {}
     for kind, some in pairs.items():
         for (episode, swap), row in zip(some, found[kind], strict=True):
             tasks = {"vanilla": episode.task, "paraphrase": paraphrase(episode.task)} if kind == "seen" else {}
@@ -142,5 +149,5 @@ def probabilities(source: models.Source, pairs: dict[str, list[Pair]]) -> dict[s
     answers = LocalAgent(source).answer([question for question, _, _ in asked.values()])
     for question, answer in progress(answers, "pairs", len(asked)):
         _, names, row = asked[id(question)]
-        row |= {name: float(f"{math.exp(-nll):.4g}") for name, (nll, _) in zip(names, answer["nll"], strict=False)}
+        row |= {name: math.exp(-nll) for name, (nll, _) in zip(names, answer["nll"], strict=False)}
     return found

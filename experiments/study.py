@@ -1,11 +1,12 @@
-"""The study: train, play and diagnose whatever has no result yet, then write the tables and plots from the results.
+"""The study: train, play and diagnose whatever has no result yet.
 
-    python -m experiments.study                   # about eight hours on two cores; run it again to go on
+    python -m experiments.study                   # run it again to go on
     python -m experiments.study --only 'floor-*'
     python -m experiments.study --model Qwen/Qwen3-8B --results qwen/ --launcher 'torchrun --nproc-per-node 8' \\
-        --train-flags '--fsdp --batch-size 8 --template-kwargs {\\"enable_thinking\\":false}'
+        --train-flags '--fsdp --batch-size 8'
 
-A run's result is one small JSON file, and its checkpoints can be deleted after that. docs/results.md has the design.
+A run's result is one small JSON file, and its checkpoints can be deleted after that. The setting and each λ are chosen
+by rule, on a seed, pairs and games of their own.
 """
 
 import json
@@ -13,12 +14,13 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,6 +31,7 @@ from tpnll.prompts import Prompting
 from tpnll.rollouts import Environments, Playing
 from tpnll.runs import write_whole
 
+T = TypeVar("T")
 HERE = Path(__file__).parent
 HINTED = "hinted.py"
 SETTINGS = {
@@ -38,6 +41,15 @@ SETTINGS = {
     "rare6": Setting(rare=6),
 }
 SEEDS, DEVELOPMENT_SEED = (0, 1, 2), 100
+LAMBDAS = 0.1, 1.0
+VARIANTS = {  # of the floor
+    "own-pool": "",
+    "ref-sft": "--pool {pool} --ref {sft}",
+    "ref-360m": "--pool {pool} --ref HuggingFaceTB/SmolLM2-360M-Instruct",
+    "by-slot": "--pool {pool} --neighbours-by slot",
+    "by-random": "--pool {pool} --neighbours-by random",
+    "nearest-1": "--pool {pool} --neighbours 1",
+}
 METHODS = {
     "sft": "tpnll.train_sft --lam 0",
     "floor": "tpnll.train_sft",
@@ -73,10 +85,58 @@ class Run:
         return f"{self.arm}-{self.seed}"
 
 
-def runs(settings: Settings) -> Iterator[Run]:
-    """In the order of their importance."""
-    for name, setting in SETTINGS.items():
-        yield Run(f"setting-{name}", DEVELOPMENT_SEED, setting, METHODS["sft"])
+def runs(results: Path) -> Iterator[Run]:
+    """In the order of their importance. Those that wait on a choice come only once its results are in."""
+
+    def choose(tries: dict[T, Run], merit: Callable[[Any], Any]) -> Generator[Run, None, T | None]:
+        yield from tries.values()
+        paths = {option: results / f"{run.name}.json" for option, run in tries.items()}
+        if all(path.exists() for path in paths.values()):
+            return max(paths, key=lambda option: merit(json.loads(paths[option].read_text())))
+        return None
+
+    tries = {s: Run(f"setting-{name}", DEVELOPMENT_SEED, s, METHODS["sft"]) for name, s in SETTINGS.items()}
+    if not (setting := (yield from choose(tries, room))):
+        return
+    commands = METHODS.copy()
+    for method in ("floor", "decisive"):
+        tuned = {lam: f"{METHODS[method]} --lam {lam} --pool {{pool}}" for lam in LAMBDAS}
+        trials = {lam: Run(f"tune-{method}-{lam}", DEVELOPMENT_SEED, setting, tuned[lam], False) for lam in LAMBDAS}
+        if not (lam := (yield from choose(trials, gain))):
+            return
+        commands[method] += f" --lam {lam}"
+    floor = commands["floor"]
+
+    for seed in SEEDS:
+        yield Run("sft", seed, setting, commands["sft"], diagnoses=True)
+        yield Run("floor", seed, setting, f"{floor} --pool {{pool}}", diagnoses=True)
+        yield Run("decisive", seed, setting, f"{commands['decisive']} --pool {{pool}}")
+    for method in ("augment", "coin"):
+        yield Run(method, 0, setting, commands[method])
+    for k in (0, 20):
+        yield Run(
+            f"grpo-k{k}", 0, setting, f"tpnll.train_grpo --model {{sft}} --k {k} --max-steps 15 --eval-episodes 0"
+        )
+    for name, flags in VARIANTS.items():
+        yield Run(f"floor-{name}", 0, setting, f"{floor} {flags}", plays=False)
+    for env in ("scienceworld", "webshop"):
+        for method in ("sft", "floor"):
+            yield Run(f"{env}-{method}", 0, Setting(env, demonstrations=40, pairs=40, games=20), commands[method])
+
+
+def mean(rows: list[dict[str, float]], key: str) -> float:
+    return fmean(row[key] for row in rows if key in row)
+
+
+def room(result: Any) -> tuple[float, float]:
+    """A setting should mostly be solved on seen tasks, and leave both actions likely on held-out ones."""
+    held_out = result["pairs"]["held_out"]
+    return min(mean(result["games"]["seen"], "score"), 0.7), min(mean(held_out, "old"), mean(held_out, "right"))
+
+
+def gain(result: Any) -> float:
+    held_out, seen = result["pairs"]["held_out"], result["pairs"]["seen"]
+    return mean(held_out, "right") - mean(held_out, "old") + mean(seen, "vanilla")
 
 
 class Study:
@@ -147,7 +207,7 @@ def machine() -> dict[str, Any]:
 def main(settings: Settings) -> None:
     with ExitStack() as stack:
         study = Study(settings, stack)
-        for run in runs(settings):
+        for run in runs(Path(settings.results)):
             path = Path(settings.results) / f"{run.name}.json"
             if path.exists() or not any(fnmatch(run.name, pattern) for pattern in settings.only or ["*"]):
                 continue

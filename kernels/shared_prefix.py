@@ -11,12 +11,13 @@ If you take this file:
 - The first call gives the model that attention function for good, because gradient checkpointing needs it again in
   the backward pass. The model's ordinary calls then use eager attention if they did before, and otherwise SDPA.
 - Recurrent, convolutional and chunked layers would mix the branches. Such models warn, and get separate sequences.
-- On CUDA a layer's attention is one compiled FlexAttention call, which has not run on a GPU. FLEX = False gives the
-  CPU's path, SDPA for each run of nodes.
+- On CUDA a layer's attention is one compiled FlexAttention call, which has not run on a GPU. TPNLL_FLEX=0 gives
+  the CPU's path, SDPA for each run of nodes.
 - Turn dropout off: a shared token has one dropout mask for all its sequences.
 """
 
 import math
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-FLEX = True
+FLEX = os.environ.get("TPNLL_FLEX") != "0"
 BLOCK = 128  # FlexAttention's tile
 CHUNK = 256  # queries in one SDPA call on a CPU
 
@@ -122,10 +123,8 @@ class Layout(Protocol):
 class Stem:
     """A prefix of several trees, such as the instructions in every micro-batch. It is computed once, both ways.
 
-    stem = Stem(model, prefix)
-    for sequences in micro_batches:
-        loss(hidden_states(model, TokenTree(sequences, stem))).backward()
-    stem.backward()                      # or the gradient is silently wrong; not under DDP or FSDP
+    Give it to each `TokenTree`, and call its `backward` after theirs: until then the gradient lacks the stem's part.
+    That second pass is not for DDP or FSDP.
     """
 
     def __init__(self, model: Any, tokens: Sequence[int]) -> None:
@@ -133,6 +132,8 @@ class Stem:
         self.computed: list[Tensor] = []
         self.states: dict[int, list[Tensor]] = {}  # each layer's keys and values, on which the trees' gradients gather
         backbone(model, self)
+        if not self.states:
+            raise ValueError("A stem needs a model for which `takes_layouts` has returned True.")
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if attention.layer not in self.states:  # checkpointing comes by a second time
@@ -233,7 +234,8 @@ def _uses_flex(query: Tensor) -> bool:
 
 @cache
 def _compiled_flex() -> Any:
-    return torch.compile(flex_attention)
+    """Each kind of shape compiles once. Past its default limit, torch would run the quadratic form instead."""
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(flex_attention))
 
 
 def _flex(attention: Attention, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
@@ -280,12 +282,13 @@ def _install(model: Any) -> bool:
     if not model.is_backend_compatible() or set(layer_types) - {"full_attention", "sliding_attention"}:
         return False
     before, modes = model.config._attn_implementation, [(module, module.training) for module in model.modules()]
-    tree = TokenTree([[5, 6, 7, 8, 9, 10], [5, 6, 11, 12], [13, 14, 15]])
+    tree = TokenTree(sequences := [[5, 6, 7, 8, 9, 10], [5, 6, 11, 12], [13, 14, 15]])
     expected = _separately(model.eval(), tree)
     model.set_attn_implementation("tree_or_eager" if before == "eager" else "tree_or_sdpa")
     try:
-        works = agrees(backbone(model, tree), expected)
-    except (NotImplementedError, TypeError):
+        stemmed = TokenTree(sequences[:2], Stem(model, [5, 6]))
+        works = agrees(backbone(model, tree), expected) and agrees(backbone(model, stemmed), expected[2:8])
+    except (NotImplementedError, TypeError, ValueError):
         works = False
     if not works:
         model.set_attn_implementation(before)

@@ -74,6 +74,16 @@ def test_slots_that_trade_and_outgrow_their_prefixes():
         assert decoder.generate(requests) == expected
 
 
+def test_long_prompts_take_several_passes():
+    model, stem, seen = tiny_model(), list(range(90)) * 3, []
+    prompts = [[*stem, *[slot] * 400] for slot in range(4)]
+    expected, decoder = [generate(model, prompt, 2) for prompt in prompts], Decoder(model, 4, ())
+    decoder.generate({0: Request([96], 1)})  # the first call tries the model out
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    assert list(decoder.generate({slot: Request(prompts[slot], 2) for slot in range(4)}).values()) == expected
+    assert seen == [270 + 800, 800, 4]
+
+
 def test_a_model_with_another_kind_of_cache():
     torch.manual_seed(0)
     model = MambaForCausalLM(MambaConfig(vocab_size=97, hidden_size=16, num_hidden_layers=1, initializer_range=1.0))

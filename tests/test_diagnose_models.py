@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from conftest import ROOT
 from tiny import kitchen_records, naive_nll, save_tiny, write_records
 from transformers import AutoModelForCausalLM
 
-from tpnll import diagnose, models, replies, train_grpo, train_sft
+from tpnll import agents, diagnose, models, replies, train_grpo, train_sft
 from tpnll.agents import LocalAgent
 from tpnll.attention import KEYS, knockouts
 from tpnll.cli import parse
@@ -62,6 +63,18 @@ def test_replies_likelihoods_and_attention_equal_the_plain_models(tmp_path, log,
                 assert answer["attention"][key]["layers"] == pytest.approx(expected.tolist(), abs=1e-5)
             assert sum(region["layers"][-1] for region in answer["attention"].values()) == pytest.approx(1, abs=1e-5)
     assert (attended > 5) == (architecture != "lfm2")
+
+
+def test_replies_that_go_on_beside_new_questions_equal_those_asked_alone(tmp_path, log, monkeypatch):
+    agent, asked = probed(tmp_path, log)
+    asked = [replace(question, temperature=float(i % 7 == 0)) for i, question in enumerate(asked)]
+    agent.template.stop_tokens |= set(range(2, 420, 4))  # so that a random model's replies end unevenly
+    monkeypatch.setattr(agents, "SLOTS", 6)
+    together = list(agent.answer(asked))
+    assert len(together) == len(asked) and [question for question, _ in together] != asked
+    for question, answer in together:
+        ((_, alone),) = agent.answer([question])
+        assert answer.keys() == alone.keys() and all(answer.get(k) == alone.get(k) for k in ("content", "cut_off"))
 
 
 @pytest.mark.parametrize("prompt", ["chat", "window"])

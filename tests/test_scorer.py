@@ -138,6 +138,8 @@ def test_a_stem_under_several_trees_gives_the_gradient_of_separate_passes(archit
     plain, ours = tiny_model(architecture, attention="eager").to(DEVICE), Scorer(model)
     expected = torch.cat([naive_nll(plain, *step) for step in zip(vanilla, replies, strict=True)])
     expected.sum().backward()
+    with pytest.raises(ValueError, match="takes_layouts"):
+        Stem(model, [5])
     assert takes_layouts(model)
     ours.stem = Stem(model, vanilla[0][:6])
     found = [ours(vanilla[part], replies[part]) for part in (slice(3), slice(3, None))]

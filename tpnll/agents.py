@@ -1,6 +1,7 @@
 """A model on this machine as an agent under diagnosis, and the store that keeps any agent's answers."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -94,35 +95,40 @@ class LocalAgent:
         longest = max((len(prompt) for _, prompt in fitting), default=0) + self.style.reply_limit
         slots = max(1, min(SLOTS, CACHED_TOKENS // longest, len(fitting)))
         decoder = Decoder(self.model, slots, self.template.stop_tokens)
-        for start in range(0, len(fitting), slots):
-            batch = dict(enumerate(fitting[start : start + slots]))
-            answers: dict[int, Answer] = {slot: {} for slot in batch}
+        waiting, batch, answers = deque(fitting), dict[int, tuple[Question, list[int]]](), dict[int, Answer]()
+        while waiting or batch:
+            new = {slot: waiting.popleft() for slot in range(slots) if slot not in batch and waiting}
+            batch, answers = batch | new, answers | {slot: {} for slot in new}
             with torch.no_grad(), ranks.autocast():
-                self._write(decoder, batch, answers)
-                self._score(decoder, batch, answers)
-            yield from ((batch[slot][0], answer) for slot, answer in answers.items())
+                self._score(decoder, new, answers)
+                self._write(decoder, batch, answers, leave=slots // 2 if waiting else 0)
+            for slot in [slot for slot, (q, _) in batch.items() if "content" in answers[slot] or not q.writes]:
+                yield batch.pop(slot)[0], answers.pop(slot)
 
     def _reply(self, question: Question, message: Message) -> tuple[list[int], slice]:
         return self.template.reply(Step((message,), 0, question.step.tools))
 
     def _write(
-        self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer]
+        self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer], leave: int
     ) -> None:
+        """A few long replies would hold up a batch. So the last greedy ones are left, to go on beside new questions."""
         for temperature in sorted({question.temperature for question, _ in batch.values()}):
-            decoder.temperature = temperature
-            requests = {
-                slot: Request(prompt, min(self.style.reply_limit + q.room, self.template.context - len(prompt)), q.key)
-                for slot, (q, prompt) in batch.items()
-                if q.writes and q.temperature == temperature
-            }
-            for slot, tokens in decoder.generate(requests).items():
-                content, cut_off = self.template.written(tokens)
-                answers[slot] |= {"content": content, "cut_off": cut_off}
+            decoder.temperature, requests = temperature, {}
+            for slot, (q, prompt) in batch.items():
+                if q.writes and q.temperature == temperature:
+                    limit = min(self.style.reply_limit + q.room, self.template.context - len(prompt))
+                    begun = answers[slot].setdefault("tokens", [])
+                    requests[slot] = Request(prompt + begun, limit - len(begun), q.key)
+            for slot, tokens in decoder.generate(requests, 0 if temperature else leave).items():
+                answers[slot]["tokens"] += tokens
+                if len(tokens) == requests[slot].limit or self.template.stop_tokens.intersection(tokens):
+                    content, cut_off = self.template.written(answers[slot].pop("tokens"))
+                    answers[slot] |= {"content": content, "cut_off": cut_off}
 
     def _score(
         self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer]
     ) -> None:
-        for n in range(max(len(question.scored) for question, _ in batch.values())):
+        for n in range(max((len(question.scored) for question, _ in batch.values()), default=0)):
             steps = {
                 slot: (prompt, *self._reply(q, q.scored[n])) for slot, (q, prompt) in batch.items() if q.scored[n:]
             }

@@ -99,7 +99,8 @@ def micro_batches(episodes: Iterable[Sequence[T]], budget: int) -> list[list[T]]
     """Pack episodes' steps into trees of at most `budget` nodes, keeping together what shares most.
 
     Cutting a chat episode saves nothing, since its last step holds it all. Such a micro-batch may exceed the budget.
-    A CPU gains nothing from size itself, so there a tree outgrows the largest episode only for what it shares.
+    A CPU gains nothing from size itself, so there a tree outgrows the largest episode only for what it shares, and
+    at most threefold.
     """
 
     def cut(steps: Sequence[T], limit: float) -> list[Sequence[T]]:
@@ -116,7 +117,8 @@ def micro_batches(episodes: Iterable[Sequence[T]], budget: int) -> list[list[T]]
     for part in parts:
         for batch in batches[:-4:-1]:  # the latest few, which are also the most alike
             joined = size([*batch, *part])
-            if joined <= budget and (joined <= ample or joined - size(batch) < 0.9 * (size(part) - stem)):
+            shares = joined - size(batch) < 0.9 * (size(part) - stem)
+            if joined <= min(budget, 3 * ample if shares else ample):
                 batch += part
                 break
         else:

@@ -1,5 +1,6 @@
 """Batched generation over a KV cache that outlives the turn. Whatever any slot has computed is not computed again."""
 
+import math
 import random
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -29,17 +30,18 @@ class Decoder:
         self.held: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
         self.cache: dict[tuple[int, int], Tensor] = {}  # (layer, key or value) → [slots, Hkv, capacity, d]
         self.own_caches: dict[int, dict[str, Cache]] = {}  # for models that take no layouts
-        self.computed = 0
+        self.computed, self.needed = 0, 0  # tokens so far, and those of the longest prompt so far
 
     @torch.no_grad()
-    def generate(self, requests: Mapping[int, Request]) -> dict[int, list[int]]:
-        """A reply for each slot that asks. It ends in a stop token, unless it was cut off."""
+    def generate(self, requests: Mapping[int, Request], leave: int = 0) -> dict[int, list[int]]:
+        """A reply for each slot that asks. It ends in a stop token, unless it was cut off or is of the last `leave`."""
         replies: dict[int, list[int]] = {slot: [] for slot in requests}
         randoms = {slot: random.Random(request.seed) for slot, request in requests.items()}
         going, fresh = sorted(requests), True
+        self.needed = max([self.needed, *(len(request.prompt) for request in requests.values())])
         with ranks.autocast():
             head = head_of(self.model)
-            while going:
+            while len(going) > leave:
                 hidden = self._last_hidden({slot: requests[slot].prompt + replies[slot] for slot in going}, fresh)
                 logits, fresh = head.finish(linear(hidden.to(head.weight.dtype), head.weight, head.bias)), False
                 if self.temperature:
@@ -59,9 +61,13 @@ class Decoder:
         """[sequences, D]. Unless they are fresh, each is one token longer than what its slot holds."""
         if not takes_layouts(self.model):
             return torch.stack([self._alone(slot, tokens, fresh) for slot, tokens in sequences.items()])
-        layout = Prompts(self, sequences) if fresh else NextTokens(self, sequences)
-        self.computed += len(layout.tokens)
-        return backbone(self.model, layout)[layout.last]
+        found: list[Tensor] = []
+        enough = 768 if self.model.device.type == "cpu" else 16384  # a CPU is faster on what stays in its cache
+        while rest := dict(list(sequences.items())[sum(map(len, found)) :]):
+            layout = Prompts(self, rest, enough=enough) if fresh else NextTokens(self, rest)
+            self.computed += len(layout.tokens)
+            found.append(backbone(self.model, layout)[layout.last])
+        return torch.cat(found)
 
     def _alone(self, slot: int, tokens: list[int], fresh: bool) -> Tensor:
         """On the model's own cache, which goes back under the name that it came with: that varies by version."""
@@ -74,7 +80,7 @@ class Decoder:
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, with room for what the slots hold."""
-        length = max(map(len, self.held))
+        length = max(self.needed, *map(len, self.held))
         for part, like in enumerate((key, value)):
             if (layer, part) not in self.cache:
                 self.cache[layer, part] = value.new_zeros(len(self.held), like.shape[1], 0, like.shape[3])
@@ -84,16 +90,23 @@ class Decoder:
 
 
 class Prompts:
-    """The tokens of new prompts that no slot holds yet. Each slot first copies its longest match."""
+    """The tokens of new prompts that no slot holds yet. Each slot first copies its longest match.
 
-    def __init__(self, decoder: Decoder, prompts: dict[int, list[int]], anew: Mapping[int, int] = {}) -> None:
-        self.decoder, self.runs = decoder, []
+    Once it has `enough` tokens, it leaves the other prompts for another pass.
+    """
+
+    def __init__(
+        self, decoder: Decoder, prompts: dict[int, list[int]], anew: Mapping[int, int] = {}, enough: float = math.inf
+    ) -> None:
+        self.decoder, self.runs, self.lengths = decoder, [], list[int]()
         for slot, prompt in prompts.items():
+            if sum(self.lengths) >= enough:
+                break
             shared = [shared_length(held, prompt[: -anew.get(slot, 1)]) for held in decoder.held]
             source = slot if shared[slot] == max(shared) else shared.index(max(shared))
             self.runs.append((slot, source, shared[source], len(prompt)))
+            self.lengths.append(len(prompt) - shared[source])
             decoder.held[slot] = prompt
-        self.lengths = [end - start for _, _, start, end in self.runs]
         self.tokens = torch.tensor([token for slot, _, start, _ in self.runs for token in prompts[slot][start:]])
         self.positions = torch.cat([torch.arange(start, end) for _, _, start, end in self.runs])
         self.last: Any = torch.tensor(self.lengths).cumsum(0) - 1

@@ -37,6 +37,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     """[N, K] and [M, K] → x @ weight.T, [N, M]."""
+    if len(x) <= 32 < len(weight):  # oneDNN repacks its second matrix, so that should be the small one
+        return _product(weight, x).T.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 

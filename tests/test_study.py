@@ -1,0 +1,75 @@
+import importlib
+import json
+import math
+import re
+
+import pytest
+from tiny import naive_nll, save_tiny
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from experiments import study
+from experiments.setting import Setting, World
+from tpnll.cli import parse
+from tpnll.rollouts import Environments, Playing
+
+SMALL = Setting(study.HINTED, demonstrations=4, rare=1, pairs=4, games=3)
+
+
+def result(right, old, success=1.0):
+    pairs = {"held_out": [{"right": right, "old": old}], "seen": [{"vanilla": 1.0}]}
+    return json.dumps({"pairs": pairs, "games": {"seen": [{"score": success}, {}]}})
+
+
+def test_choices_follow_the_development_results_and_wait_for_them(tmp_path):
+    tries = list(study.runs(tmp_path))
+    assert [run.setting for run in tries] == list(study.SETTINGS.values())
+    for run in tries:
+        (tmp_path / f"{run.name}.json").write_text(result(0.95, 0.02))
+    (tmp_path / f"{tries[0].name}.json").write_text(result(0.5, 0.5, success=0.3))
+    (tmp_path / f"{tries[2].name}.json").write_text(result(0.2, 0.6, success=0.8))
+    for name, right in {"floor-0.1": 0.3, "floor-1.0": 0.2, "decisive-0.1": 0.3, "decisive-1.0": 0.4}.items():
+        assert all(run.seed == study.DEVELOPMENT_SEED for run in study.runs(tmp_path))
+        (tmp_path / f"tune-{name}-100.json").write_text(result(right, 0.5))
+    runs = {run.name: run for run in study.runs(tmp_path)}
+    assert runs["sft-0"].setting == runs["decisive-2"].setting == tries[2].setting
+    assert "--lam 0.1" in runs["floor-1"].command and "--lam 1.0" in runs["decisive-1"].command
+
+
+def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(tmp_path, monkeypatch):
+    pytest.importorskip("alfworld")
+    run, calls = study.Run("a", 0, SMALL, study.METHODS["decisive"] + " --pool {pool}", diagnoses=True), []
+    monkeypatch.setattr(study, "runs", lambda _: [run])
+    monkeypatch.setattr(study, "call", lambda *words: calls.append(in_process(*words)))
+    settings = study.Settings(
+        save_tiny(tmp_path / "m"), str(tmp_path), str(tmp_path / "work"), train_flags="--max-new-tokens 2", workers=1
+    )
+    study.main(settings)
+    study.main(settings)
+    found = json.loads((tmp_path / "a-0.json").read_text())
+    assert len(calls) == 2 and [entry["step"] for entry in found["diagnosis"]] == [0, 2, 3]
+    assert [len(found["games"][kind]) for kind in ("held_out", "seen")] == [3, 3]
+
+    with Environments(Playing(str(study.HERE / study.HINTED), workers=1)) as environments:
+        final, development = (World(SMALL, environments, tmp_path / "work/data", side) for side in (False, True))
+        pairs, others = final.pairs["held_out"], development.pairs["held_out"]
+    assert len(pairs) == 4 and not {p.episode.steps[0].prompt for p in pairs} & {
+        p.episode.steps[0].prompt for p in others
+    }
+    assert final.data.read_text().count('"kind": "cool"') == 1
+    folder = tmp_path / "work/a-0/step-000003"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    for (episode, swap), row in zip(pairs, found["pairs"]["held_out"], strict=True):
+        turns = [message.plain() for message in episode.steps[0].prompt]
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer.encode(text.replace(episode.task, swap.replacement) + "<action>")
+        assert "cool" in swap.replacement and "microwave" in episode.actions[0]
+        thing, place = re.fullmatch(r"<action>take (.+) from (.+)</action>", turns[-2]["content"]).groups()
+        right = f"cool {thing} with fridge 1" if place == "fridge 1" else "go to fridge 1"
+        for name, action in ("old", episode.actions[0]), ("right", right):
+            expected = naive_nll(model, prompt, tokenizer.encode(action)).sum().item()
+            assert -math.log(row[name]) == pytest.approx(expected, abs=2e-3)
+
+
+def in_process(python, dash_m, module, *flags):
+    script = importlib.import_module(module)
+    assert not script.main(parse(script.Settings, None, [*map(str, flags)]))
