@@ -46,7 +46,7 @@ def conversation(prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> 
 
 
 def trl_update(model: Any, source: Source, rows: Sequence[Sequence[Example]]) -> Callable[[], float]:
-    """SFTTrainer at its fastest on a CPU: tokenised ahead, no checkpointing, no padding, and fused AdamW."""
+    """SFTTrainer, set for speed on a CPU: tokenised ahead, no checkpointing, no padding, and fused AdamW."""
     import datasets
     import trl
     from transformers import PrinterCallback

@@ -1,9 +1,10 @@
 """Faster linear layers for fp32 on x86 CPUs. Results differ from torch's own by rounding alone.
 
 torch multiplies fp32 with MKL, which is slow on AMD's cores, and on the few rows of a decoding step. It also ships
-oneDNN, which is not. docs/benchmarks.md has the figures.
+oneDNN, which is not.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from torch import Tensor, nn
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 SMALLEST = 2**16  # weights in a layer; below that, the call costs more than it saves
+
+# oneDNN keeps code for each shape, and every pass has a new one. Its default of 1,024 comes to over 1 GB.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")  # torch's wrapper holds the same code
 
 
 def speed_up(model: nn.Module) -> None:
