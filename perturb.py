@@ -258,12 +258,9 @@ class Pool:
 
     def one_slot(self, task: str, seed: object) -> list[str]:
         """The nearest rewrites of one slot, which is drawn evenly, with values that the pool has there."""
-        by_slot = defaultdict(set)
-        for new in self.slots.variants(goal(task)):
-            if slot := difference(goal(task), new):
-                by_slot[slot].add(rewrite(task, new))
+        by_slot = by_difference(goal(task), self.slots.variants(goal(task)))
         slot = min(by_slot, key=lambda slot: chance(seed, task, slot), default="")
-        return Pool(by_slot[slot], self.neighbours).nearest(task)
+        return Pool((rewrite(task, new) for new in by_slot[slot]), self.neighbours).nearest(task)
 
     def draw(self, task: str, seed: object) -> str | None:
         """One of the task's neighbours, or None if it has none."""
@@ -414,13 +411,19 @@ def difference(old: Goal, new: Goal) -> str | None:
     return changed.pop() if len(changed) == 1 else None
 
 
-def best_swap(record: Record, candidates: Iterable[Goal], seed: object, real: Container[Goal] = ()) -> Swap | None:
-    """A swap of one slot that has a decisive step. Slots are drawn evenly; then the most plausible value wins."""
-    own, seen = goal(record.task), " ".join(record.observations)
+def by_difference(own: Goal, candidates: Iterable[Goal]) -> defaultdict[str, list[Goal]]:
+    """The candidates that differ from a goal in one slot, under that slot."""
     by_slot = defaultdict(list)
     for new in candidates:
         if slot := difference(own, new):
             by_slot[slot].append(new)
+    return by_slot
+
+
+def best_swap(record: Record, candidates: Iterable[Goal], seed: object, real: Container[Goal] = ()) -> Swap | None:
+    """A swap of one slot that has a decisive step. Slots are drawn evenly; then the most plausible value wins."""
+    own, seen = goal(record.task), " ".join(record.observations)
+    by_slot = by_difference(own, candidates)
     for slot in sorted(by_slot, key=lambda slot: chance(seed, slot)):
         ranked = []
         for new in by_slot[slot]:

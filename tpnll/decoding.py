@@ -30,7 +30,7 @@ class Decoder:
         self.held: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
         self.cache: dict[tuple[int, int], Tensor] = {}  # (layer, key or value) → [slots, Hkv, capacity, d]
         self.own_caches: dict[int, dict[str, Cache]] = {}  # for models that take no layouts
-        self.computed, self.needed = 0, 0  # tokens so far, and those of the longest prompt so far
+        self.needed = 0  # the longest prompt so far, so that the cache grows once and not with each pass
 
     @torch.no_grad()
     def generate(self, requests: Mapping[int, Request], leave: int = 0) -> dict[int, list[int]]:
@@ -62,10 +62,9 @@ class Decoder:
         if not takes_layouts(self.model):
             return torch.stack([self._alone(slot, tokens, fresh) for slot, tokens in sequences.items()])
         found: list[Tensor] = []
-        enough = 768 if self.model.device.type == "cpu" else 16384  # a CPU is faster on what stays in its cache
+        enough = 768 if self.model.device.type == "cpu" else 16384  # tokens in a pass, which bound its memory
         while rest := dict(list(sequences.items())[sum(map(len, found)) :]):
             layout = Prompts(self, rest, enough=enough) if fresh else NextTokens(self, rest)
-            self.computed += len(layout.tokens)
             found.append(backbone(self.model, layout)[layout.last])
         return torch.cat(found)
 
@@ -75,7 +74,6 @@ class Decoder:
         new = torch.tensor([tokens[-1:] if cache else tokens], device=self.model.device)
         output = self.model.base_model(new, use_cache=True, **cache)
         self.own_caches[slot] = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        self.computed += new.shape[1]
         return output[0][0, -1]
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

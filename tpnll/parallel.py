@@ -92,7 +92,8 @@ class Model:
         What they all start with is computed once. Sharded ranks cannot do that, and must make equally many passes.
         """
         passes = max(ranks.gather(len(micro_batches))) if self.sharded else len(micro_batches)
-        with self._stem([step for batch in micro_batches for step in batch] if passes > 1 else []):
+        has_stem = passes > 1 and not self.sharded
+        with self._stem([step for batch in micro_batches for step in batch] if has_stem else []):
             for i in range(passes):
                 if i < len(micro_batches) and not stopping.requested():
                     yield micro_batches[i]
@@ -105,7 +106,7 @@ class Model:
 
     @contextmanager
     def _stem(self, steps: Sequence[Scored]) -> Iterator[None]:
-        model, tokens = causal_model(self.scorer), [] if self.sharded else stem_of(steps)
+        model, tokens = causal_model(self.scorer), stem_of(steps)
         self.checkpointing = self.settings.checkpointing or len(tokens) > self.settings.micro_tokens
         with ranks.autocast():
             stem = self.scorer.stem = Stem(model, tokens) if tokens and takes_layouts(model) else None

@@ -21,6 +21,7 @@ from tpnll.cli import UserError
 from tpnll.envs import BUILT_IN, Game, Observation
 
 START_TIMEOUT = 600  # seconds, for loading an engine and listing its games
+NEEDS = "It needs instructions, max_steps, games(split), reset(game) and step(action); an expert also needs expert()."
 
 
 class Crash(Exception):
@@ -107,7 +108,7 @@ def _create(name: str) -> Any:
         return importlib.import_module(f"tpnll.envs.{name}").Env()
     sys.path.insert(0, str(Path(name).resolve().parent))
     if "Env" not in (defined := runpy.run_path(name)):
-        raise UserError(f"{name} defines no class Env. docs/environments.md shows one.")
+        raise UserError(f"{name} defines no class Env. {NEEDS}")
     return defined["Env"]()
 
 
@@ -144,7 +145,7 @@ def _call(env: Any, name: str, *arguments: Any) -> Any:
     if name == "describe" and not hasattr(env, name):
         return None
     if not hasattr(env, name):
-        raise UserError(f"The environment's class Env has no `{name}`. docs/environments.md lists its members.")
+        raise UserError(f"The environment's class Env has no `{name}`. {NEEDS}")
     member, (wanted, is_right) = getattr(env, name), MEMBERS[name]
     answer = member(Game(**arguments[0])) if name == "reset" else member(*arguments) if callable(member) else member
     if not is_right(answer):
