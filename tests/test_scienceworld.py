@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -65,6 +66,19 @@ def test_a_game_plays_the_same_in_a_fresh_jvm_which_leaves_no_file_behind(env, t
     assert expert_episode(fresh, FIND) == expert_episode(env, FIND)
     fresh.close()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+def test_a_closed_environment_never_calls_its_port_again(crashed, caplog):
+    fresh = scienceworld.Env()
+    fresh.reset(FIND)
+    if crashed:
+        fresh.java.kill()
+        fresh.java.wait()
+    fresh.close()
+    del fresh
+    gc.collect()
+    assert not caplog.records
 
 
 def test_asking_the_expert_midway_leaves_the_world_as_it_was(env):

@@ -121,6 +121,8 @@ class Env:
         return next((action for action in self.gold if action not in taken), "wait")
 
     def close(self) -> None:
+        # Else each Java object calls the dead port when it is collected. `shutdown` sets this only for a live JVM.
+        self.gateway._gateway_client.is_connected = False
         self.gateway.close()
         self.java.kill()
         self.java.wait()
