@@ -1,7 +1,9 @@
 """The processes of a torchrun job, and this one's device. Without torchrun there is one rank."""
 
 import atexit
+import ctypes
 import os
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -27,12 +29,22 @@ def device() -> torch.device:
         torch.cuda.set_device(chosen)
     else:
         chosen = torch.device("mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu")
+    if chosen.type == "cpu":
+        _keep_freed_memory()
     if WORLD > 1:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(minutes=30)
         )
         atexit.register(dist.destroy_process_group)
     return chosen
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a pass's activations back to the system, and the next pass pays for every page again."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_threshold, 2**25)  # where it would have risen to, had the first call not frozen it
 
 
 def leave() -> None:
