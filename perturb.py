@@ -24,6 +24,8 @@ from typing import Any, Literal, NamedTuple
 from rapidfuzz import process
 from rapidfuzz.distance import Levenshtein
 
+NEIGHBOURS = 10
+
 # A template has {slots}, and gives two wordings: one from the left of each [this|that], and one from the right.
 
 ALFWORLD = {
@@ -236,7 +238,7 @@ def chance(*key: object) -> int:
 class Pool:
     """The tasks that replacements come from. The paper's are the ten nearest `by` edit distance."""
 
-    def __init__(self, tasks: Iterable[str], neighbours: int = 10, by: str = "edit") -> None:
+    def __init__(self, tasks: Iterable[str], neighbours: int = NEIGHBOURS, by: str = "edit") -> None:
         if neighbours < 1 or by not in ("edit", "random", "slot"):
             raise ValueError(f"Give 1 or more neighbours, by edit, random or slot, not {neighbours} by {by!r}.")
         self.tasks, self.neighbours, self.by = sorted(set(tasks)), neighbours, by

@@ -11,20 +11,20 @@ from typing import Any
 from tpnll import perturb
 from tpnll.cli import UserError, flag, progress, warn
 from tpnll.episodes import Episode, Message
-from tpnll.perturb import Corruption, Record, Swap
+from tpnll.perturb import NEIGHBOURS, Corruption, Record, Swap
 from tpnll.records import read_records, read_text
 from tpnll.trajectories import read_episodes
 
 
 def replacer(
-    tasks: Iterable[str], pool: str | None, pairs: str | None, neighbours: int = 10, by: str = "edit"
+    tasks: Iterable[str], pool: str | None, pairs: str | None, neighbours: int = NEIGHBOURS, by: str = "edit"
 ) -> Callable[[str, object], str | None]:
     """A function from (task, seed) to a replacement: from the file `pairs`, the file `pool`, or else `tasks`."""
     if pool and pairs:
         raise UserError("--pool and --pairs each say where replacements come from; give only one.")
     if not pairs:
         return perturb.Pool(read_pool(pool) if pool else tasks, neighbours, by).draw
-    if (neighbours, by) != (10, "edit"):
+    if (neighbours, by) != (NEIGHBOURS, "edit"):
         raise UserError("--pairs names each replacement, so --neighbours and --neighbours-by cannot. Leave them out.")
     listed, known = read_pairs(pairs), set(tasks)
     if unused := [task for task in listed if task not in known]:

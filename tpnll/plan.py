@@ -15,7 +15,7 @@ from tpnll.cli import UserError, flag, progress, warn
 from tpnll.envs import DEMONSTRATIONS
 from tpnll.episodes import Episode
 from tpnll.models import Source
-from tpnll.perturb import goal
+from tpnll.perturb import NEIGHBOURS, goal
 from tpnll.perturbations import replacer
 from tpnll.prompts import alfworld_grammar
 from tpnll.trajectories import read_episodes
@@ -30,7 +30,7 @@ class Data:
     skip_bad: bool = flag(False, "go on past broken records, and list them")
     pool: str | None = flag(None, "a file of tasks to draw replacements from (default: the data's own)")
     pairs: str | None = flag(None, "a file of {task, replacement} records, to use in the place of a pool")
-    neighbours: int = flag(10, "a replacement is one of this many tasks of the pool", low=1)
+    neighbours: int = flag(NEIGHBOURS, "a replacement is one of this many tasks of the pool", low=1)
     neighbours_by: Literal["edit", "random", "slot"] = flag("edit", "edit distance, chance, or one slot changed")
     span: Literal["reply", "action"] = flag("reply", "the tokens whose NLL the floor takes")
     epochs: int = flag(1, "passes over the data", low=1)
