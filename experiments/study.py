@@ -1,15 +1,17 @@
-"""The study: train, play and diagnose whatever has no result yet.
+"""The study: train, play and diagnose whatever has no result yet, and write the tables and plots.
 
     python -m experiments.study                   # run it again to go on
     python -m experiments.study --only 'floor-*'
+    python -m experiments.study --tables-only
     python -m experiments.study --model Qwen/Qwen3-8B --results qwen/ --launcher 'torchrun --nproc-per-node 8' \\
-        --train-flags '--fsdp --batch-size 8'
+        --train-flags '--fsdp --batch-size 8 --save-every 13'
 
 A run's result is one small JSON file, and its checkpoints can be deleted after that. The setting and each λ are chosen
 by rule, on a seed, pairs and games of their own.
 """
 
 import json
+import math
 import shlex
 import subprocess
 import sys
@@ -19,11 +21,12 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
 
+from experiments import figures
+from experiments.findings import OLD, RIGHT, SEEN_SCORE, VANILLA, Arm, mean
 from experiments.setting import Setting, World, probabilities
 from tpnll import models, ranks
 from tpnll.cli import UserError, flag, launch, say
@@ -33,7 +36,7 @@ from tpnll.runs import write_whole
 
 T = TypeVar("T")
 HERE = Path(__file__).parent
-HINTED = "hinted.py"
+RESULTS, PAGE, HINTED = HERE / "results", HERE.parent / "docs/results.md", "hinted.py"
 SETTINGS = {
     "plain": Setting(),
     "hint": Setting(HINTED),
@@ -42,13 +45,13 @@ SETTINGS = {
 }
 SEEDS, DEVELOPMENT_SEED = (0, 1, 2), 100
 LAMBDAS = 0.1, 1.0
+WIDE = " --pool {pool}"
 VARIANTS = {  # of the floor
-    "own-pool": "",
-    "ref-sft": "--pool {pool} --ref {sft}",
-    "ref-360m": "--pool {pool} --ref HuggingFaceTB/SmolLM2-360M-Instruct",
-    "by-slot": "--pool {pool} --neighbours-by slot",
-    "by-random": "--pool {pool} --neighbours-by random",
-    "nearest-1": "--pool {pool} --neighbours 1",
+    "ref-sft": "--ref {sft}",
+    "ref-360m": "--ref HuggingFaceTB/SmolLM2-360M-Instruct",
+    "by-slot": "--neighbours-by slot",
+    "by-random": "--neighbours-by random",
+    "nearest-1": "--neighbours 1",
 }
 METHODS = {
     "sft": "tpnll.train_sft --lam 0",
@@ -62,13 +65,13 @@ METHODS = {
 @dataclass(frozen=True)
 class Settings:
     model: str = flag(models.DEFAULT_MODEL, "the model that every run starts from")
-    results: str = flag(str(HERE / "results"), "the folder of raw results")
+    results: str | None = flag(None, "a folder for raw results and their page (default: ours, and docs/results.md)")
     work: str = flag("study", "a folder for data and checkpoints")
     only: tuple[str, ...] = flag((), "a pattern of the runs to make, such as 'sft-*'; may be given again")
     launcher: str = flag("", "what starts a training, such as 'torchrun --nproc-per-node 8' (default: this Python)")
     train_flags: str = flag("", "further flags for every training")
     workers: int = flag(25, "episodes at once", low=1)
-    dry_run: bool = flag(False, "list the runs that have no result, and stop")
+    tables_only: bool = flag(False, "make no run")
 
 
 @dataclass(frozen=True)
@@ -95,56 +98,51 @@ def runs(results: Path) -> Iterator[Run]:
             return max(paths, key=lambda option: merit(json.loads(paths[option].read_text())))
         return None
 
-    tries = {s: Run(f"setting-{name}", DEVELOPMENT_SEED, s, METHODS["sft"]) for name, s in SETTINGS.items()}
-    if not (setting := (yield from choose(tries, room))):
-        return
-    commands = METHODS.copy()
-    for method in ("floor", "decisive"):
-        tuned = {lam: f"{METHODS[method]} --lam {lam} --pool {{pool}}" for lam in LAMBDAS}
-        trials = {lam: Run(f"tune-{method}-{lam}", DEVELOPMENT_SEED, setting, tuned[lam], False) for lam in LAMBDAS}
-        if not (lam := (yield from choose(trials, gain))):
-            return
-        commands[method] += f" --lam {lam}"
-    floor = commands["floor"]
+    def tune(method: str, flags: str = "") -> Generator[Run, None, str | None]:
+        commands = {lam: f"{METHODS[method]} --lam {lam}{flags}" for lam in LAMBDAS}
+        tries = {c: Run(f"tune-{method}-{lam}", DEVELOPMENT_SEED, setting, c, False) for lam, c in commands.items()}
+        return (yield from choose(tries, gain))
 
+    tries = {s: Run(f"setting-{name}", DEVELOPMENT_SEED, s, METHODS["sft"]) for name, s in SETTINGS.items()}
+    if not (chosen := (yield from choose(tries, room))):
+        return
+    setting: Setting = chosen
+    floor, decisive = (yield from tune("floor", WIDE)), (yield from tune("decisive", WIDE))
+    if not floor or not decisive:
+        return
     for seed in SEEDS:
-        yield Run("sft", seed, setting, commands["sft"], diagnoses=True)
-        yield Run("floor", seed, setting, f"{floor} --pool {{pool}}", diagnoses=True)
-        yield Run("decisive", seed, setting, f"{commands['decisive']} --pool {{pool}}")
+        yield Run("sft", seed, setting, METHODS["sft"], diagnoses=True)
+        yield Run("floor", seed, setting, floor, diagnoses=True)
+        yield Run("decisive", seed, setting, decisive)
     for method in ("augment", "coin"):
-        yield Run(method, 0, setting, commands[method])
+        if command := (yield from tune(method)):
+            yield Run(method, 0, setting, command)
     for k in (0, 20):
         yield Run(
             f"grpo-k{k}", 0, setting, f"tpnll.train_grpo --model {{sft}} --k {k} --max-steps 15 --eval-episodes 0"
         )
+    for method, command in ("floor", floor), ("decisive", decisive):
+        yield Run(f"{method}-own-pool", 0, setting, command.removesuffix(WIDE), plays=False)
     for name, flags in VARIANTS.items():
         yield Run(f"floor-{name}", 0, setting, f"{floor} {flags}", plays=False)
     for env in ("scienceworld", "webshop"):
-        for method in ("sft", "floor"):
-            yield Run(f"{env}-{method}", 0, Setting(env, demonstrations=40, pairs=40, games=20), commands[method])
-
-
-def mean(rows: list[dict[str, float]], key: str) -> float:
-    return fmean(row[key] for row in rows if key in row)
+        for method, command in ("sft", METHODS["sft"]), ("floor", floor.removesuffix(WIDE)):
+            yield Run(f"{env}-{method}", 0, Setting(env, demonstrations=40, pairs=40, games=20), command)
 
 
 def room(result: Any) -> tuple[float, float]:
     """A setting should mostly be solved on seen tasks, and leave both actions likely on held-out ones."""
-    held_out = result["pairs"]["held_out"]
-    return min(mean(result["games"]["seen"], "score"), 0.7), min(mean(held_out, "old"), mean(held_out, "right"))
+    return min(mean(SEEN_SCORE, result), 0.7), min(mean(OLD, result), mean(RIGHT, result))
 
 
 def gain(result: Any) -> float:
-    held_out, seen = result["pairs"]["held_out"], result["pairs"]["seen"]
-    return mean(held_out, "right") - mean(held_out, "old") + mean(seen, "vanilla")
+    return mean(RIGHT, result) - mean(OLD, result) + mean(VANILLA, result)
 
 
 class Study:
     def __init__(self, settings: Settings, stack: ExitStack) -> None:
         self.settings, self.stack, self.work = settings, stack, Path(settings.work).resolve()
         self.environments: Environments | None = None
-        for folder in (self.work / "data", Path(settings.results)):
-            folder.mkdir(parents=True, exist_ok=True)
 
     def world(self, run: Run) -> World:
         env = str(HERE / HINTED) if run.setting.env == HINTED else run.setting.env
@@ -152,6 +150,7 @@ class Study:
             self.stack.close()
             workers = min(self.settings.workers, 4) if env == "scienceworld" else self.settings.workers  # each is a JVM
             self.environments = self.stack.enter_context(Environments(Playing(env, workers=workers)))
+        (self.work / "data").mkdir(parents=True, exist_ok=True)
         return World(run.setting, self.environments, self.work / "data", run.seed == DEVELOPMENT_SEED)
 
     def train(self, run: Run, world: World) -> Path:
@@ -159,7 +158,9 @@ class Study:
         if "{sft}" in run.command:
             places["{sft}"] = self.train(Run("sft", run.seed, run.setting, METHODS["sft"]), world)
         module, *flags = (places.get(word, word) for word in run.command.split())
-        given = ["--env", world.environments.name] if "grpo" in str(module) else ["--data", world.data]
+        third = math.ceil((run.setting.demonstrations + run.setting.rare) / 6)  # of the updates, at the default batch
+        sft = ["--data", world.data, "--save-every", third]
+        given = ["--env", world.environments.name] if "grpo" in str(module) else sft
         shared = ["--model", self.settings.model, "--seed", run.seed, "--out", folder, "--resume"]
         launcher = shlex.split(self.settings.launcher) or [sys.executable]
         call(*launcher, "-m", module, *shared, *given, *shlex.split(self.settings.train_flags), *flags)
@@ -204,17 +205,35 @@ def machine() -> dict[str, Any]:
     return {"device": name, "threads": torch.get_num_threads(), "dtype": dtype, "torch": torch.__version__}
 
 
+def read(results: Path) -> tuple[dict[str, Arm], list[str]]:
+    """The results by arm and seed, and the runs that have none."""
+    arms: dict[str, Arm] = {}
+    missing = []
+    for run in runs(results):
+        if (path := results / f"{run.name}.json").exists():
+            arms.setdefault(run.arm, {})[run.seed] = json.loads(path.read_text())
+        else:
+            missing.append(run.name)
+    return arms, missing
+
+
 def main(settings: Settings) -> None:
+    results = Path(settings.results or RESULTS)
+    results.mkdir(parents=True, exist_ok=True)
+    for path in sorted(results.glob("*.json")):
+        made = json.loads(path.read_text())["run"]
+        if not settings.tables_only and (made["model"], made["train_flags"]) != (settings.model, settings.train_flags):
+            raise UserError(f"{path} is of another --model or other --train-flags. Give --results a new folder.")
     with ExitStack() as stack:
         study = Study(settings, stack)
-        for run in runs(Path(settings.results)):
-            path = Path(settings.results) / f"{run.name}.json"
-            if path.exists() or not any(fnmatch(run.name, pattern) for pattern in settings.only or ["*"]):
-                continue
-            say(f"{run.name}: {run.command}")
-            if not settings.dry_run:
+        for run in [] if settings.tables_only else runs(results):
+            path = results / f"{run.name}.json"
+            if not path.exists() and any(fnmatch(run.name, pattern) for pattern in settings.only or ["*"]):
+                say(f"{run.name}: {run.command}")
                 rounded = json.loads(json.dumps(study.result(run)), parse_float=lambda x: float(f"{float(x):.4g}"))
                 write_whole(path, json.dumps(rounded, sort_keys=True, separators=(",", ":")) + "\n")
+    figures.write(*read(results), page := results / PAGE.name if settings.results else PAGE)
+    say(f"Tables: {page}")
 
 
 if __name__ == "__main__":

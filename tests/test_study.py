@@ -2,6 +2,7 @@ import importlib
 import json
 import math
 import re
+from dataclasses import replace
 
 import pytest
 from tiny import naive_nll, save_tiny
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from experiments import study
 from experiments.setting import Setting, World
-from tpnll.cli import parse
+from tpnll.cli import UserError, parse
 from tpnll.rollouts import Environments, Playing
 
 SMALL = Setting(study.HINTED, demonstrations=4, rare=1, pairs=4, games=3)
@@ -44,9 +45,14 @@ def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(
         save_tiny(tmp_path / "m"), str(tmp_path), str(tmp_path / "work"), train_flags="--max-new-tokens 2", workers=1
     )
     study.main(settings)
+    page = tmp_path / "results.md"
+    page.write_text(f"My prose.\n{page.read_text().replace('1 runs took', 'stale')}")
     study.main(settings)
+    assert page.read_text().startswith("My prose.") and "1 runs took" in page.read_text()
+    with pytest.raises(UserError, match="new folder"):
+        study.main(replace(settings, model="another"))
     found = json.loads((tmp_path / "a-0.json").read_text())
-    assert len(calls) == 2 and [entry["step"] for entry in found["diagnosis"]] == [0, 2, 3]
+    assert len(calls) == 2 and [entry["step"] for entry in found["diagnosis"]] == [0, 1, 2, 3]
     assert [len(found["games"][kind]) for kind in ("held_out", "seen")] == [3, 3]
 
     with Environments(Playing(str(study.HERE / study.HINTED), workers=1)) as environments:

@@ -257,14 +257,13 @@ def _change(text: str, other: str) -> list[tuple[str, bool]]:
     return [("".join(a[i:j]), tag != "equal") for tag, i, j, _, _ in matcher.get_opcodes() if j > i]
 
 
-def _figure(rows: int, columns: int, height: float) -> tuple[Any, list[Any]]:
+def panels(rows: int, columns: int, height: float) -> tuple[Any, list[Any]]:
     from matplotlib.figure import Figure  # here, because it takes a second to import
 
     figure = Figure((10, height), layout="constrained")
-    panels = list(figure.subplots(rows, columns, squeeze=False).flat)
-    for panel in panels:
+    for panel in figure.subplots(rows, columns, squeeze=False).flat:
         panel.spines[["top", "right"]].set_visible(False)
-    return figure, panels
+    return figure, figure.axes
 
 
 def _image(figure: Any) -> str:
@@ -278,9 +277,9 @@ def _label(text: str) -> str:
 
 
 def _curves(entries: list[dict[str, Any]]) -> str:
-    figure, panels = _figure(2, 3, 5.2)
+    figure, six = panels(2, 3, 5.2)
     runs = list(dict.fromkeys(entry["run"] for entry in entries))
-    for panel, name in zip(panels, HEADLINES, strict=True):
+    for panel, name in zip(six, HEADLINES, strict=True):
         for i, run in enumerate(runs):
             points = [(e["step"] or 0, e[name]) for e in entries if e["run"] == run and e[name]["low"] is not None]
             errors = [
@@ -299,14 +298,14 @@ def _curves(entries: list[dict[str, Any]]) -> str:
         panel.set(ylim=(-0.04, 1.04), xlim=(-0.06 * end - 0.5, 1.06 * end + 0.5), xlabel="updates" if end else "")
         panel.set_title(name, fontsize=11)
         panel.locator_params("x", integer=True, nbins=5) if end else panel.set_xticks([])
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*six[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return _image(figure)
 
 
 def _attention(entries: list[dict[str, Any]]) -> str | None:
     if not (entries := [entry for entry in entries if entry["attention"]["task"]["n"]]):
         return None
-    figure, (regions, layers) = _figure(1, 2, 3.6)
+    figure, (regions, layers) = panels(1, 2, 3.6)
     present = [region for region in REGIONS if any(entry["attention"][region]["n"] for entry in entries)]
     for i, entry in enumerate(entries):
         places = [place + 0.8 * ((i + 0.5) / len(entries) - 0.5) for place in range(len(present))]
