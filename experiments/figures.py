@@ -102,6 +102,7 @@ def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
         "checkpoints": checkpoints(named("sft", "floor")),
         "grpo": levels(named("grpo-.*"), MAIN | GAMES),
         "variants": levels(first, MAIN | SEEN),
+        "thoughts": levels(named("thoughts-.*"), MAIN | GAMES),
         "environments": levels(named("scienceworld-.*", "webshop-.*"), MAIN | GAMES),
         "spent": spent([result for arm in arms.values() for result in arm.values()], missing),
     }

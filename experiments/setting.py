@@ -33,6 +33,7 @@ class Setting:
     env: str = "alfworld"
     demonstrations: int = 300
     rare: int = 0  # further demonstrations, of the held-out task
+    thoughts: bool = False  # scripted ones, in the demonstrations
     pairs: int = 200  # held-out ones; half as many are seen ones
     games: int = 100  # likewise
 
@@ -67,6 +68,15 @@ def cooled_pairs(episodes: list[Episode]) -> Iterator[Pair]:
         yield from pair(episode, swap)
 
 
+def with_thoughts(line: str) -> str:
+    """A recording whose replies first restate the task and the action, as real thoughts do."""
+    record = json.loads(line)
+    for reply in (message for message in record["messages"] if message["role"] == "assistant"):
+        thought = f"To {record['task'].rstrip('.')}, I {re.sub('</?action>', '', reply['content'])}."
+        reply["content"] = f"<think>{thought}</think>\n{reply['content']}"
+    return json.dumps(record) + "\n"
+
+
 class World:
     """A setting's files and measures. In ALFWorld the held-out task is `cool`; elsewhere it is all of `ood`."""
 
@@ -93,7 +103,8 @@ class World:
     @cached_property
     def data(self) -> Path:
         files = [self.expert(games) for games in (self.train[: self.setting.demonstrations], self.rare) if games]
-        return self.file("".join(path.read_text() for path in files), ".jsonl")
+        lines = [line for path in files for line in path.read_text().splitlines(keepends=True)]
+        return self.file("".join(map(with_thoughts, lines) if self.setting.thoughts else lines), ".jsonl")
 
     @cached_property
     def held_out_tasks(self) -> Path:

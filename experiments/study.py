@@ -18,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
@@ -125,6 +125,8 @@ def runs(results: Path) -> Iterator[Run]:
         yield Run(f"{method}-own-pool", 0, setting, command.removesuffix(WIDE), plays=False)
     for name, flags in VARIANTS.items():
         yield Run(f"floor-{name}", 0, setting, f"{floor} {flags}", plays=False)
+    for name, command in {"sft": METHODS["sft"], "span-reply": floor, "span-action": f"{floor} --span action"}.items():
+        yield Run(f"thoughts-{name}", 0, replace(setting, thoughts=True), command)
     for env in ("scienceworld", "webshop"):
         for method, command in ("sft", METHODS["sft"]), ("floor", floor.removesuffix(WIDE)):
             yield Run(f"{env}-{method}", 0, Setting(env, demonstrations=40, pairs=40, games=20), command)

@@ -1,3 +1,4 @@
+import gzip
 import importlib
 import json
 import math
@@ -9,9 +10,11 @@ from tiny import naive_nll, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from experiments import study
-from experiments.setting import Setting, World
+from experiments.setting import Setting, World, with_thoughts
 from tpnll.cli import UserError, parse
+from tpnll.envs import DEMONSTRATIONS
 from tpnll.rollouts import Environments, Playing
+from tpnll.trajectories import read_episodes
 
 SMALL = Setting(study.HINTED, demonstrations=4, rare=1, pairs=4, games=3)
 
@@ -74,6 +77,14 @@ def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(
         for name, action in ("old", episode.actions[0]), ("right", right):
             expected = naive_nll(model, prompt, tokenizer.encode(action)).sum().item()
             assert -math.log(row[name]) == pytest.approx(expected, abs=2e-3)
+
+
+def test_scripted_thoughts_leave_the_actions_as_they_were(tmp_path):
+    with gzip.open(DEMONSTRATIONS, "rt") as lines:
+        (tmp_path / "a.jsonl").write_text("".join(map(with_thoughts, lines)))
+    plain, thinking = (read_episodes(str(path)) for path in (DEMONSTRATIONS, tmp_path / "a.jsonl"))
+    assert [(e.task, e.actions) for e in thinking] == [(e.task, e.actions) for e in plain]
+    assert "To put a bread in microwave, I go to countertop 1." in thinking[0].steps[0].reply.plain()["content"]
 
 
 def in_process(python, dash_m, module, *flags):
