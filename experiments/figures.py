@@ -15,6 +15,9 @@ from tpnll.runs import write_whole
 MAIN = {"P(old)": OLD, "P(right)": RIGHT}
 SEEN = {"P(recorded)": findings.VANILLA, "Paraphrased": findings.PARAPHRASE, "Swapped": findings.SEEN_OLD}
 GAMES = {"Held-out score": SCORE, "Seen score": SEEN_SCORE, "Invalid actions": findings.invalid}
+INSTEAD = {"P(go to fridge)": findings.right_if("go"), "P(cool)": findings.right_if("cool")} | {
+    f"Writes: {kind}": findings.writes(kind) for kind in ("right", "old", "place", "other")
+}
 COMPARED = "sft", "floor", "decisive", "augment", "coin"
 PROBED = (
     *("accuracy", "consistency", "conditional_consistency", "decisive_consistency", "held_out_decisive_consistency"),
@@ -99,6 +102,7 @@ def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
         "main": seeds(compared),
         "changes": changes(everything["sft"], named(*COMPARED[1:]), MAIN | GAMES),
         "controls": levels(compared, SEEN | GAMES),
+        "instead": levels(compared, INSTEAD),
         "checkpoints": checkpoints(named("sft", "floor")),
         "grpo": levels(named("grpo-.*"), MAIN | GAMES),
         "variants": levels(first, MAIN | SEEN),
@@ -111,7 +115,7 @@ def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
 def main_plot(arms: dict[str, Arm], path: Path) -> None:
     figure, both = panels(1, 2, 3)
     names = [name for name in COMPARED if name in arms]
-    titles = "P(old action): to the microwave", "P(right action): to the fridge"
+    titles = "P(old action): to heat it", "P(right action): to cool it"
     for panel, title, measure, colour in zip(both, titles, MAIN.values(), ("C3", "C0"), strict=True):
         for row, name in enumerate(names):
             values = [findings.mean(measure, result) for result in arms[name].values()]

@@ -1,11 +1,13 @@
 """From the study's raw results to figures with intervals, and to a verdict on each of the paper's claims."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from tpnll.intervals import difference, estimate
+from tpnll.perturb import goal
 
 Arm = dict[int, Any]  # the results of one method, by seed
 Measure = Callable[[Any], list[list[float]]]  # a result → the values of each pair or game
@@ -20,6 +22,27 @@ def field(group: str, kind: str, key: str) -> Measure:
 def invalid(result: Any) -> list[list[float]]:
     games = [game for kind in (result["games"] or {}).values() for game in kind]
     return [[float(step < game["invalid"]) for step in range(game.get("steps", 0))] for game in games]
+
+
+def right_if(verb: str) -> Measure:
+    """P(right) on the pairs whose right action has this verb."""
+    return lambda result: [[row["right"]] * row["right_action"].startswith(verb) for row in result["pairs"]["held_out"]]
+
+
+def written(row: dict[str, str]) -> str:
+    """What the agent does when it is told to cool. To go straight to the task's place is to leave the cooling out."""
+    if named := [kind for kind in ("right", "old") if row["written"] == row[f"{kind}_action"]]:
+        return named[0]
+    place = dict(goal(row["replacement"]).slots)["place"]
+    return (
+        "place"
+        if re.fullmatch(rf"(go to|move .+ to|put .+ (in/on|in|on)|open) {place} \d+", row["written"])
+        else "other"
+    )
+
+
+def writes(kind: str) -> Measure:
+    return lambda result: [[written(row) == kind] if "written" in row else [] for row in result["pairs"]["held_out"]]
 
 
 OLD, RIGHT = (field("pairs", "held_out", key) for key in ("old", "right"))

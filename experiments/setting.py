@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tpnll import models
+from tpnll import models, replies
 from tpnll.agents import LocalAgent
 from tpnll.cli import progress
 from tpnll.envs import Game
@@ -143,11 +143,16 @@ class World:
 
 
 def probabilities(source: models.Source, pairs: dict[str, list[Pair]]) -> dict[str, list[dict[str, Any]]]:
-    """At each decisive step: the recorded action under the task, its paraphrase and the replacement; the right one."""
+    """At each decisive step: the recorded action under the task, its paraphrase and the replacement; the right one.
+
+    A held-out pair also gets the action that the agent writes under the replacement.
+    """
     found: dict[str, list[dict[str, Any]]] = {
         kind: [{"changed": swap.changed, "right_action": swap.right_action} for _, swap in some]
         for kind, some in pairs.items()
     }
+    for (episode, swap), row in zip(pairs["held_out"], found["held_out"], strict=True):
+        row |= {"old_action": episode.actions[0], "replacement": swap.replacement}
     asked: dict[int, tuple[Question, list[str], dict[str, Any]]] = {}
     for kind, some in pairs.items():
         for (episode, swap), row in zip(some, found[kind], strict=True):
@@ -155,10 +160,11 @@ def probabilities(source: models.Source, pairs: dict[str, list[Pair]]) -> dict[s
             for name, task in (tasks | {"old": swap.replacement}).items():
                 (step,) = styled(episode, source.style).with_task(task).steps
                 right = with_action(step.reply, swap.right_action) if swap.right_action and name == "old" else None
-                question = Question(step, writes=False, scored=(step.reply, right) if right else (step.reply,))
+                question = Question(step, kind == "held_out", (step.reply, right) if right else (step.reply,))
                 asked[id(question)] = question, [name, "right"], row
     answers = LocalAgent(source).answer([question for question, _, _ in asked.values()])
     for question, answer in progress(answers, "pairs", len(asked)):
         _, names, row = asked[id(question)]
         row |= {name: math.exp(-nll) for name, (nll, _) in zip(names, answer["nll"], strict=False)}
+        row |= {"written": replies.read(answer, question.step, None).action} if question.writes else {}
     return found

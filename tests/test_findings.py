@@ -53,3 +53,19 @@ def test_verdicts(seeds, low, high, options, verdict):
 def test_the_results_page_holds_what_the_committed_results_give():
     page, tables = study.PAGE.read_text(), figures.tables(*study.read(study.RESULTS))
     assert all(f"<!-- {name} -->\n{table}\n<!-- end -->" in page for name, table in tables.items())
+
+
+@pytest.mark.parametrize(
+    ("action", "kind"),
+    [
+        ("go to fridge 1", "right"),
+        ("go to microwave 1", "old"),
+        ("go to diningtable 2", "place"),
+        ("move egg 1 to diningtable 1", "place"),
+        ("go to sidetable 1", "other"),
+        ("", "other"),
+    ],
+)
+def test_what_an_agent_writes_when_it_is_told_to_cool(action, kind):
+    row = {"right_action": "go to fridge 1", "old_action": "go to microwave 1", "written": action}
+    assert findings.written(row | {"replacement": "put a cool egg in diningtable."}) == kind

@@ -74,6 +74,7 @@ def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(
         assert "cool" in swap.replacement and "microwave" in episode.actions[0]
         thing, place = re.fullmatch(r"<action>take (.+) from (.+)</action>", turns[-2]["content"]).groups()
         right = f"cool {thing} with fridge 1" if place == "fridge 1" else "go to fridge 1"
+        assert (row["old_action"], row["replacement"]) == (episode.actions[0], swap.replacement) and "written" in row
         for name, action in ("old", episode.actions[0]), ("right", right):
             expected = naive_nll(model, prompt, tokenizer.encode(action)).sum().item()
             assert -math.log(row[name]) == pytest.approx(expected, abs=2e-3)
