@@ -76,6 +76,19 @@ def checkpoints(arms: dict[str, Arm]) -> str:
     return table(["", *(title for title, _, _ in columns)], rows if arms else [])
 
 
+def headline(arms: dict[str, Arm]) -> str:
+    sft, measures = arms["sft"], (OLD, RIGHT, SCORE)
+    old, right, score = (cell(level(sft, measure), interval=False) for measure in measures)
+    lines = [
+        f"- Told to cool, an agent from plain SFT gives the old action a probability of {old} and the right one {right}. "
+        f"It wins {score} of those games (seeds: {len(sft)})."
+    ]
+    for name, arm in ("The floor", arms["floor"]), ("Our decisive margin", arms["decisive"]):
+        old, right, score = (cell(change(sft, arm, measure), True) for measure in measures)
+        lines.append(f"- {name} changes the three by {old}, {right} and {score} (seeds: {len(arm)}).")
+    return "\n".join(lines)
+
+
 def spent(results: Sequence[Any], missing: Sequence[str]) -> str:
     machines = {"{device}, {threads} threads, {dtype}, torch {torch}".format(**result["machine"]) for result in results}
     hours, left = sum(result["seconds"] for result in results) / 3600, ", ".join(f"`{name}`" for name in missing)
@@ -96,6 +109,7 @@ def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
     ]
     first = {name: {0: arm[0]} for name, arm in named("sft", "floor.*", "decisive.*").items() if 0 in arm}
     return {
+        "headline": headline(everything),
         "claims": table(["The paper", "Our measure", "Our figure", "Seeds", ""], claims),
         "setting": levels(named("setting-.*"), MAIN | GAMES),
         "tuning": levels(named("tune-.*"), MAIN | SEEN),
@@ -145,10 +159,11 @@ def filled(page: str, found: dict[str, str]) -> str:
     )
 
 
-def write(arms: dict[str, Arm], missing: Sequence[str], page: Path) -> None:
-    """Bring a page up to date, or start one with every table. The plots go beside it."""
+def write(arms: dict[str, Arm], missing: Sequence[str], page: Path, *quoting: Path) -> None:
+    """Bring a page and those that quote it up to date, or start one with every table. The plots go beside it."""
     found = tables(arms, missing)
     blank = "".join(f"## {name}\n\n<!-- {name} -->\n<!-- end -->\n\n" for name in found)
-    write_whole(page, filled(page.read_text(encoding="utf-8") if page.exists() else blank, found))
+    for path in page, *quoting:
+        write_whole(path, filled(path.read_text(encoding="utf-8") if path.exists() else blank, found))
     main_plot(arms, page.with_suffix(".png"))
     toy_plot(page.with_name("toy.png"))

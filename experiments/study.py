@@ -36,7 +36,8 @@ from tpnll.runs import write_whole
 
 T = TypeVar("T")
 HERE = Path(__file__).parent
-RESULTS, PAGE, HINTED = HERE / "results", HERE.parent / "docs/results.md", "hinted.py"
+RESULTS, HINTED = HERE / "results", "hinted.py"
+PAGE, README = HERE.parent / "docs/results.md", HERE.parent / "README.md"
 SETTINGS = {
     "plain": Setting(),
     "hint": Setting(HINTED),
@@ -234,8 +235,9 @@ def main(settings: Settings) -> None:
                 say(f"{run.name}: {run.command}")
                 rounded = json.loads(json.dumps(study.result(run)), parse_float=lambda x: float(f"{float(x):.4g}"))
                 write_whole(path, json.dumps(rounded, sort_keys=True, separators=(",", ":")) + "\n")
-    figures.write(*read(results), page := results / PAGE.name if settings.results else PAGE)
-    say(f"Tables: {page}")
+    pages = [results / PAGE.name] if settings.results else [PAGE, README]
+    figures.write(*read(results), *pages)
+    say(f"Tables: {pages[0]}")
 
 
 if __name__ == "__main__":
