@@ -80,8 +80,8 @@ def headline(arms: dict[str, Arm]) -> str:
     sft, measures = arms["sft"], (OLD, RIGHT, SCORE)
     old, right, score = (cell(level(sft, measure), interval=False) for measure in measures)
     lines = [
-        f"- Told to cool, an agent from plain SFT gives the old action a probability of {old} and the right one {right}. "
-        f"It wins {score} of those games (seeds: {len(sft)})."
+        f"- After plain SFT, heating's action has a probability of {old} and the right one of {right}. "
+        f"The score on games of cooling is {score} (seeds: {len(sft)})."
     ]
     for name, arm in ("The floor", arms["floor"]), ("Our decisive margin", arms["decisive"]):
         old, right, score = (cell(change(sft, arm, measure), True) for measure in measures)
