@@ -117,6 +117,7 @@ def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
         "changes": changes(everything["sft"], named(*COMPARED[1:]), MAIN | GAMES),
         "controls": levels(compared, SEEN | GAMES),
         "instead": levels(compared, INSTEAD),
+        "repeated": levels(named("repeated-.*"), MAIN | SEEN | GAMES),
         "checkpoints": checkpoints(named("sft", "floor")),
         "grpo": levels(named("grpo-.*"), MAIN | GAMES),
         "variants": levels(first, MAIN | SEEN),

@@ -33,6 +33,7 @@ class Setting:
     env: str = "alfworld"
     demonstrations: int = 300
     rare: int = 0  # further demonstrations, of the held-out task
+    repeats: int = 1  # of each of those
     thoughts: bool = False  # scripted ones, in the demonstrations
     pairs: int = 200  # held-out ones; half as many are seen ones
     games: int = 100  # likewise
@@ -102,7 +103,8 @@ class World:
 
     @cached_property
     def data(self) -> Path:
-        files = [self.expert(games) for games in (self.train[: self.setting.demonstrations], self.rare) if games]
+        parts = self.train[: self.setting.demonstrations], *[self.rare] * self.setting.repeats
+        files = [self.expert(games) for games in parts if games]
         lines = [line for path in files for line in path.read_text().splitlines(keepends=True)]
         return self.file("".join(map(with_thoughts, lines) if self.setting.thoughts else lines), ".jsonl")
 

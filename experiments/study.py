@@ -45,7 +45,7 @@ SETTINGS = {
     "rare6": Setting(rare=6),
 }
 SEEDS, DEVELOPMENT_SEED = (0, 1, 2), 100
-LAMBDAS = 0.1, 1.0
+LAMBDAS, REPEATS = (0.1, 1.0), 8
 WIDE = " --pool {pool}"
 VARIANTS = {  # of the floor
     "ref-sft": "--ref {sft}",
@@ -115,6 +115,8 @@ def runs(results: Path) -> Iterator[Run]:
         yield Run("sft", seed, setting, METHODS["sft"], diagnoses=True)
         yield Run("floor", seed, setting, floor, diagnoses=True)
         yield Run("decisive", seed, setting, decisive)
+    for method, command in ("sft", METHODS["sft"]), ("decisive", decisive):
+        yield Run(f"repeated-{method}", 0, replace(setting, repeats=REPEATS), command)
     for method in ("augment", "coin"):
         if command := (yield from tune(method)):
             yield Run(method, 0, setting, command)
@@ -161,7 +163,7 @@ class Study:
         if "{sft}" in run.command:
             places["{sft}"] = self.train(Run("sft", run.seed, run.setting, METHODS["sft"]), world)
         module, *flags = (places.get(word, word) for word in run.command.split())
-        third = math.ceil((run.setting.demonstrations + run.setting.rare) / 6)  # of the updates, at the default batch
+        third = math.ceil(world.data.read_text().count("\n") / 6)  # of the updates, at the default batch
         sft = ["--data", world.data, "--save-every", third]
         given = ["--env", world.environments.name] if "grpo" in str(module) else sft
         shared = ["--model", self.settings.model, "--seed", run.seed, "--out", folder, "--resume"]

@@ -16,7 +16,7 @@ from tpnll.envs import DEMONSTRATIONS
 from tpnll.rollouts import Environments, Playing
 from tpnll.trajectories import read_episodes
 
-SMALL = Setting(study.HINTED, demonstrations=4, rare=1, pairs=4, games=3)
+SMALL = Setting(study.HINTED, demonstrations=4, rare=1, repeats=2, pairs=4, games=3)
 
 
 def result(right, old, success=1.0):
@@ -64,7 +64,7 @@ def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(
     assert len(pairs) == 4 and not {p.episode.steps[0].prompt for p in pairs} & {
         p.episode.steps[0].prompt for p in others
     }
-    assert final.data.read_text().count('"kind": "cool"') == 1
+    assert final.data.read_text().count('"kind": "cool"') == 2
     folder = tmp_path / "work/a-0/step-000003"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     for (episode, swap), row in zip(pairs, found["pairs"]["held_out"], strict=True):
