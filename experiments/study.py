@@ -118,8 +118,8 @@ def runs(results: Path) -> Iterator[Run]:
     for method, command in ("sft", METHODS["sft"]), ("decisive", decisive):
         yield Run(f"repeated-{method}", 0, replace(setting, repeats=REPEATS), command)
     for method in ("augment", "coin"):
-        if command := (yield from tune(method)):
-            yield Run(method, 0, setting, command)
+        if tuned := (yield from tune(method)):
+            yield Run(method, 0, setting, tuned)
     for k in (0, 20):
         yield Run(
             f"grpo-k{k}", 0, setting, f"tpnll.train_grpo --model {{sft}} --k {k} --max-steps 15 --eval-episodes 0"
