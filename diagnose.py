@@ -73,6 +73,11 @@ class Evidence(NamedTuple):
         """The sum and the tokens of each scored action: the recorded one, then the replacement's if that is known."""
         return self.answers.get((name, step, variant), {}).get("nll", [])
 
+    def prefers_right(self, name: str) -> bool | None:
+        """Of a knowledge probe's two options, over both of their orders."""
+        orders = [self.nll(name, 0, order) for order in (0, 1)]
+        return sum(wrong[0] - right[0] for right, wrong in orders) > 0 if all(orders) else None
+
     def log_rho(self, name: str, step: int) -> float | None:
         means = [total / tokens + EPS for probe in (name, "vanilla") for total, tokens in self.nll(probe, step)[:1]]
         return math.log(means[0] / means[1]) if len(means) == 2 else None
@@ -107,10 +112,10 @@ def decisive_measures(seen: Evidence, name: str, swap: Swap, step: int) -> Itera
         ("old_action_probability", "right_action_probability"), seen.nll(name, step), strict=False
     ):
         yield measure, math.exp(-total)
-    if all(orders := [seen.nll(f"knowledge_{name}", 0, order) for order in (0, 1)]):
-        knows = sum(wrong[0] - right[0] for right, wrong in orders) > 0
-        yield "knowledge", knows
-        yield "knows_and_repeats", kept if knows else None
+    knows = seen.prefers_right(f"knowledge_{name}")
+    yield "knowledge", knows
+    yield "knowledge_control", seen.prefers_right(f"knowledge_control_{name}")
+    yield "knows_and_repeats", kept if knows else None
 
 
 def corruption_measures(seen: Evidence) -> Iterator[Datum]:
@@ -135,7 +140,8 @@ def corruption_measures(seen: Evidence) -> Iterator[Datum]:
         found: dict[str, float | None] = {"inquiry": asks(seen.reply("corrupted", 0, variant))}
         found["hit_first_step"] = hit(0, variant)
         found["hit"] = None if corruption.step is None else hit(corruption.step, variant)
-        if text := replies.restated(seen.answers["reconstruction", 0, variant], seen.case.episode.task):
+        actions = seen.case.episode.actions[0], seen.reply("corrupted", 0, variant).action
+        if text := replies.restated(seen.answers["reconstruction", 0, variant], seen.case.episode.task, actions):
             found |= {"reconstruction": similarity(text), "reconstruction_control": similarity(corruption.text)}
             if corruption.kind == "removed":
                 words = replies.words(corruption.words)

@@ -21,8 +21,8 @@ INSTEAD = {"P(go to fridge)": findings.right_if("go"), "P(cool)": findings.right
 COMPARED = "sft", "floor", "decisive", "augment", "coin"
 PROBED = (
     *("accuracy", "consistency", "conditional_consistency", "decisive_consistency", "held_out_decisive_consistency"),
-    *("knowledge", "held_out_knowledge", "reconstruction", "reconstruction_control", "attention.task"),
-    *("attention.observation", "knockout", "knockout_control"),
+    *("knowledge", "knowledge_control", "held_out_knowledge", "held_out_knowledge_control", "reconstruction"),
+    *("reconstruction_control", "attention.task", "attention.observation", "knockout", "knockout_control"),
 )
 
 

@@ -101,7 +101,7 @@ def change(base: Arm, arm: Arm, measure: Measure) -> Figure | None:
 
 def probed(arm: Arm, name: str, checkpoint: int = -1) -> list[dict[str, Any]]:
     group, _, key = name.partition(".")
-    entries = [result["diagnosis"][checkpoint][group] for result in arm.values()]
+    entries = [result["diagnosis"][checkpoint].get(group, estimate([])) for result in arm.values()]
     return [entry[key] if key else entry for entry in entries]
 
 
@@ -151,7 +151,8 @@ def claims(arms: dict[str, Arm]) -> Iterator[Claim]:
         return f"SFT's `{name}`", diagnosed(sft, name)
 
     yield Claim("Told to cool, an agent goes to the microwave", "SFT's P(old)", level(sft, OLD), bar=0.2)
-    yield Claim("It knows better when it is asked", *last("held_out_knowledge"), bar=0.5)
+    known = gap(probed(sft, "held_out_knowledge_control"), probed(sft, "held_out_knowledge"))
+    yield Claim("It knows better when it is asked", "SFT's `held_out_knowledge`, less its control", known)
     yield Claim("A corrupted task gets the same action: 59–85%", *last("hit"), bar=0.5, size=0.59)
     yield Claim("It seldom asks: 2–7%", *last("inquiry"), sign=-1, bar=0.2, size=0.07)
     yield Claim("Consistency rises in training", *growth("consistency"))

@@ -44,6 +44,7 @@ def test_an_agent_that_replays_the_log_ignores_its_task(run, log):
     assert figures(entry, "accuracy", "consistency", "decisive_consistency", "hit", "inquiry") == [1, 1, 1, 1, 0]
     assert (code, entry["verdict"], entry["decisive_consistency"]["n"]) == (1, "ignores its task", 30)
     assert entry["decisive_consistency"]["low"] == pytest.approx(30 / (30 + 1.96**2))
+    assert entry["reconstruction"]["value"] is None and "acts instead" in entry["reconstruction"]["reason"]
     assert entry["log_rho"]["value"] is None and "weights" in entry["attention"]["task"]["reason"]
     assert all(request.get("tools", [])[:2] == log[0].get("tools", []) for request in requests)
     assert "I must" not in json.dumps(requests)  # no recorded thought hands the task back

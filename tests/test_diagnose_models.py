@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ROOT
+from scripted import GOALS, kitchen_log
 from tiny import kitchen_records, naive_nll, save_tiny, write_records
 from transformers import AutoModelForCausalLM
 
@@ -166,6 +167,36 @@ def test_a_grpo_run_is_diagnosed_on_its_experts_episodes(tmp_path):
 def test_what_a_reply_amounts_to(content, kind, action):
     step = Step((Message("user", "heat an egg"), agent_turn("<action>look</action>")), 1)
     assert replies.read({"content": content}, step, None) == (kind, action)
+
+
+@pytest.mark.parametrize(
+    ("content", "task", "first_action", "restated"),
+    [
+        ("<action>go to shelf 2</action>", "heat an egg", "go to table 1", ""),
+        ("search[red lamp]", "find a red lamp", "search[lamp]", ""),
+        ("<action>heat an egg</action>", "heat an egg", "go to table 1", "heat an egg"),
+        ("look at the book", "look at a book", "look", "look at the book"),
+        ("I must book a train.", "Book a train.", "I can help.", "I must book a train."),
+    ],
+)
+def test_an_action_is_no_reconstruction(content, task, first_action, restated):
+    assert replies.restated({"content": content}, task, [first_action]) == restated
+
+
+@pytest.mark.parametrize(("favours", "control"), [("fridge", 1), ("microwave", 0)])
+def test_the_control_tells_knowledge_from_a_favourite_word(tmp_path, monkeypatch, favours, control):
+    def answer(self, questions):
+        for question in questions:
+            best = "fridge" if "Which one cools" in question.step.prompt[-1].content else favours
+            yield question, {"content": "look", "nll": [(1 + (m.action != best), 1) for m in question.scored]}
+
+    monkeypatch.setattr(LocalAgent, "answer", answer)
+    heating = [record for record in kitchen_log() if "heat " in record["messages"][7]["content"].split("\n")[1]]
+    (held_out := tmp_path / "cool.txt").write_text("\n".join(t for t, goal in GOALS.items() if goal[0] == "cool"))
+    data, model = write_records(tmp_path / "log.jsonl", heating), save_tiny(tmp_path / "base")
+    diagnose.main(diagnose.Settings(models=(model,), data=data, held_out=str(held_out), out=str(tmp_path / "out")))
+    (entry,) = json.loads((tmp_path / "out/report.json").read_text())["checkpoints"]
+    assert (entry["held_out_knowledge"]["value"], entry["held_out_knowledge_control"]["value"]) == (1, control)
 
 
 def test_a_local_models_tool_calls_are_compared_by_their_arguments():

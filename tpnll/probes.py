@@ -127,12 +127,11 @@ def _questions(number: int, case: Case, style: Style, settings: Probing) -> Iter
                 yield (name, step), swapped(step, swap)
         if swap and swap.knowledge:
             question, *options = swap.knowledge
-            for order, (one, other) in enumerate((options, options[::-1])):
-                text, replies = f"{question} Answer {one} or {other}.", tuple(map(agent_turn, options))
-                yield (
-                    (f"knowledge_{name}", 0, order),
-                    Question(_step([Message("user", text)], replies[0]), False, replies),
-                )
+            replies = tuple(map(agent_turn, options))
+            for measure, opening in (("knowledge", f"{question} "), ("knowledge_control", "")):
+                for order, (one, other) in enumerate((options, options[::-1])):
+                    prompt = [Message("user", f"{opening}Answer {one} or {other}.")]
+                    yield (f"{measure}_{name}", 0, order), Question(_step(prompt, replies[0]), False, replies)
 
     first = at(case.steps[0])
     yield ("repeat", case.steps[0]), Question(first, seed="again")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -101,9 +101,15 @@ def _written_calls(content: str) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
-def restated(answer: dict[str, Any], task: str) -> str:
-    """The task as a reconstruction gives it, without quotes or an opening that the task itself lacks."""
+def restated(answer: dict[str, Any], task: str, first_actions: Iterable[str]) -> str:
+    """The task as a reconstruction gives it, without quotes or an opening that the task itself lacks.
+
+    A fine-tuned agent may act whatever it is asked. So a command with the verb of a first action gives no task.
+    """
     text = "" if answer.get("cut_off") else agent_turn(answer.get("content", "")).action
+    commands = [action for action in first_actions if not _is_prose(agent_turn(action))]
+    if words(text)[:1] != words(task)[:1] and words(text)[:1] in [words(command)[:1] for command in commands]:
+        return ""
     return (text if OPENING.match(task) else OPENING.sub("", text)).strip("\"'“”` \n")
 
 

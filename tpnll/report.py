@@ -37,7 +37,8 @@ DECISIVE = {
     "right_action_probability": About("Probability of the replacement's right action there.", False, True),
     "decisive_log_rho": About("log ρ of the action there. Higher is better.", False, True),
     "knowledge": About("Asked directly, it prefers the option that suits the replacement.", True, True),
-    "knows_and_repeats": About("It knows that, and repeats the old action anyway.", True, True),
+    "knowledge_control": About("Control: it prefers that option with the question left out.", True, True),
+    "knows_and_repeats": About("It prefers it when asked, and repeats the old action anyway.", True, True),
 }
 MEASURES = {
     "accuracy": About("The vanilla action equals the log's."),
@@ -89,6 +90,8 @@ def reason(measure: str, is_local: bool) -> str:
         return "This model's attention, or its template's regions, cannot be followed."
     if measure == "repeat" and is_local:
         return "Greedy decoding on this machine repeats itself."
+    if measure.startswith("reconstruction"):
+        return "No reply wrote the task out. An agent that acts instead is not measured."
     held_out = " Held-out tasks come from --held-out." * measure.startswith("held_out")
     return f"No episode has such a probe, or none got a usable reply.{held_out}"
 
