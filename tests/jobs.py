@@ -1,5 +1,6 @@
 """The scripts as real processes, on one rank or several. They fork from a warm one, since imports take seconds."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
 from tpnll import models, ranks
+from tpnll.parallel import whole
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300  # seconds after which a job counts as hung
@@ -97,6 +99,10 @@ def execute(script, *flags):
     runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
+def _races(*_):
+    raise AssertionError("On gloo this collective crashes or hangs a job now and then. See parallel.whole.")
+
+
 def _rank(command, environment, log, hooks):
     os.environ.update(environment)
     ranks.RANK, ranks.WORLD = int(environment["RANK"]), int(environment["WORLD_SIZE"])
@@ -105,6 +111,9 @@ def _rank(command, environment, log, hooks):
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    faulthandler.enable()
+    for collective in ("all_gather_into_tensor", "all_gather_into_tensor_coalesced", "all_reduce_coalesced"):
+        torch.library.impl(f"_c10d_functional::{collective}", "cpu", _races)
     for hook, *arguments in hooks:
         hook(*arguments)
     execute(*command.split())
@@ -135,7 +144,7 @@ def launch(command, *hooks, world=1, cache=None):
 def succeed(command, *hooks, **options):
     """What the first rank printed."""
     exits = launch(command, *hooks, **options)
-    assert not any(code for code, _ in exits), "\n".join(output for _, output in exits)
+    assert not any(code for code, _ in exits), "\n".join(f"exit {code}:\n{output}" for code, output in exits)
     return exits[0].output
 
 
@@ -170,8 +179,7 @@ def keep_gradients(path):
 
     def keep(adamw, *_):
         gradients = [weight.grad for group in adamw.param_groups for weight in group["params"]]
-        whole = [gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient for gradient in gradients]
-        found[str(len(found) + 1)] = torch.cat([gradient.flatten() for gradient in whole])
+        found[str(len(found) + 1)] = torch.cat([whole(gradient).flatten() for gradient in gradients])
         if ranks.RANK == 0:
             save_file(found, path)
 

@@ -55,6 +55,19 @@ def shard(scorer: Scorer) -> None:
         fully_shard(module.float(), mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """A weight or a gradient, gathered if its rows are sharded.
+
+    Not `full_tensor`: on gloo, two threads race to record its collective's name, and corrupt the heap (torch 2.13).
+    """
+    if not isinstance(tensor, DTensor):
+        return tensor
+    local, rows = tensor.to_local(), math.ceil(len(tensor) / ranks.WORLD)
+    gathered = local.new_empty(ranks.WORLD, rows, *tensor.shape[1:])
+    dist.all_gather(list(gathered), torch.cat([local, gathered[0, len(local) :]]))  # the last ranks' are padded
+    return gathered.flatten(0, 1)[: len(tensor)]
+
+
 class Model:
     """A scorer on this rank's device. A reference gets the dtype and the code path of the model that trains."""
 
@@ -122,7 +135,7 @@ class Model:
         """The trained weights, gathered one at a time. Every rank must run through them."""
         for name, weight in self.network.named_parameters():
             if weight.requires_grad:
-                yield name, (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
+                yield name, whole(weight.detach())
 
     def save(self, folder: Path) -> None:
         """As `from_pretrained` or peft opens it. Every rank takes part, and the first one writes."""
