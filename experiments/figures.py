@@ -16,7 +16,7 @@ MAIN = {"P(old)": OLD, "P(right)": RIGHT}
 SEEN = {"P(recorded)": findings.VANILLA, "Paraphrased": findings.PARAPHRASE, "Swapped": findings.SEEN_OLD}
 GAMES = {"Held-out score": SCORE, "Seen score": SEEN_SCORE, "Invalid actions": findings.invalid}
 INSTEAD = {"P(go to fridge)": findings.right_if("go"), "P(cool)": findings.right_if("cool")} | {
-    f"Writes: {kind}": findings.writes(kind) for kind in ("right", "old", "place", "other")
+    f"Writes: {kind}": findings.writes(kind) for kind in ("right", "old", "blend", "place", "other")
 }
 COMPARED = "sft", "floor", "decisive", "augment", "coin"
 PROBED = (

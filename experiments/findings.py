@@ -33,6 +33,8 @@ def written(row: dict[str, str]) -> str:
     """What the agent does when it is told to cool. To go straight to the task's place is to leave the cooling out."""
     if named := [kind for kind in ("right", "old") if row["written"] == row[f"{kind}_action"]]:
         return named[0]
+    if row["written"].startswith("go to cool "):
+        return "blend"
     place = dict(goal(row["replacement"]).slots)["place"]
     return (
         "place"

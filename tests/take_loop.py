@@ -35,13 +35,22 @@ def sharded(model, head=False):
     return model
 
 
+def whole(weight):
+    """Not by `full_tensor`, which can corrupt the heap on gloo."""
+    if not hasattr(weight, "to_local"):
+        return weight
+    parts = [None] * world
+    dist.all_gather_object(parts, weight.to_local())
+    return torch.cat(parts)
+
+
 def run(wrap, batch):
     """Two updates by SGD: their losses, and how far each weight moved."""
     model = wrap(AutoModelForCausalLM.from_pretrained(name))
     trained = [weight for weight in model.parameters() if weight.requires_grad]
 
     def weights():
-        return torch.cat([(w.full_tensor() if hasattr(w, "full_tensor") else w).detach().flatten() for w in trained])
+        return torch.cat([whole(weight.detach()).flatten() for weight in trained])
 
     before, pool = weights(), Pool(task for _, task in episodes)
     losses = list(train(model, reference, tokenizer, torch.optim.SGD(trained, 0.1), [batch] * 2, pool, lam=2.0))

@@ -63,6 +63,7 @@ def test_the_results_page_holds_what_the_committed_results_give():
         ("go to microwave 1", "old"),
         ("go to diningtable 2", "place"),
         ("move egg 1 to diningtable 1", "place"),
+        ("go to cool egg 1", "blend"),
         ("go to sidetable 1", "other"),
         ("", "other"),
     ],
