@@ -67,7 +67,7 @@ def seeds(arms: dict[str, Arm]) -> str:
 
 def checkpoints(arms: dict[str, Arm]) -> str:
     columns = [
-        (f"`{name}`, {entry['step']}" if i else "Untrained", arm, i)
+        (f"`{name}`, update {entry['step']}" if i else "Untrained", arm, i)
         for number, (name, arm) in enumerate(arms.items())
         for i, entry in enumerate(next(iter(arm.values()))["diagnosis"])
         if i or not number
@@ -77,15 +77,11 @@ def checkpoints(arms: dict[str, Arm]) -> str:
 
 
 def headline(arms: dict[str, Arm]) -> str:
-    sft, measures = arms["sft"], (OLD, RIGHT, SCORE)
-    old, right, score = (cell(level(sft, measure), interval=False) for measure in measures)
-    lines = [
-        f"- After plain SFT, heating's action has a probability of {old} and the right one of {right}. "
-        f"The score on games of cooling is {score} (seeds: {len(sft)})."
-    ]
-    for name, arm in ("The floor", arms["floor"]), ("Our decisive margin", arms["decisive"]):
-        old, right, score = (cell(change(sft, arm, measure), True) for measure in measures)
-        lines.append(f"- {name} changes the three by {old}, {right} and {score} (seeds: {len(arm)}).")
+    lines = []
+    for title, name in ("Plain SFT", "sft"), ("The paper's floor loss", "floor"), ("Our decisive margin", "decisive"):
+        old, right, score = (cell(level(arms[name], measure)) for measure in (OLD, RIGHT, SCORE))
+        seeds = f"{len(arms[name])} seed" + "s" * (len(arms[name]) != 1)
+        lines.append(f"- **{title}** ({seeds}): old action {old}, right action {right}, games won {score}.")
     return "\n".join(lines)
 
 
@@ -120,7 +116,7 @@ def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
         "repeated": levels(named("repeated-.*"), MAIN | SEEN | GAMES),
         "checkpoints": checkpoints(named("sft", "floor")),
         "grpo": levels(named("grpo-.*"), MAIN | GAMES),
-        "variants": levels(first, MAIN | SEEN),
+        "variants": levels(first if named("(floor|decisive)-.*") else {}, MAIN | SEEN),
         "thoughts": levels(named("thoughts-.*"), MAIN | GAMES),
         "environments": levels(named("scienceworld-.*", "webshop-.*"), MAIN | GAMES),
         "spent": spent([result for arm in arms.values() for result in arm.values()], missing),
