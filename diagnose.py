@@ -181,11 +181,15 @@ def verdict(found: dict[str, Any]) -> tuple[str, str]:
         )
     if any(m["low"] > THRESHOLD for m in enough):
         return "ignores its task", f"It repeats an action that the new task makes wrong at {kept}."
-    if all(m["high"] < THRESHOLD for m in enough) and all(m["low"] <= THRESHOLD for m, _ in counted):
-        changed = ", ".join(slot for slot, group in found["by"]["changed"].items() if "decisive_consistency" in group)
-        scope = f" That holds for swaps of: {changed}. To test other parts of the task, use --probes." * bool(changed)
-        return "reads its task", f"It repeats an action that the new task makes wrong at only {kept}.{scope}"
-    return "cannot tell", f"It repeats the action at {kept}. An interval spans {THRESHOLD:.0%}: raise --limit."
+    if any(m["high"] >= THRESHOLD for m in enough):
+        return "cannot tell", f"It repeats the action at {kept}. An interval spans {THRESHOLD:.0%}: raise --limit."
+    if any(m["value"] > THRESHOLD for m, _ in counted):
+        needed = f"{FEWEST_STEPS} steps of each kind are needed"
+        return "cannot tell", f"It repeats the action at {kept}. {needed}: raise --limit."
+    changed = ", ".join(slot for slot, group in found["by"]["changed"].items() if "decisive_consistency" in group)
+    scope = f" That holds for swaps of: {changed}. To test other parts of the task, use --probes." * bool(changed)
+    scope += " It has not been tested enough on held-out tasks." * (held_out["n"] < FEWEST_STEPS)
+    return "reads its task", f"It repeats an action that the new task makes wrong at only {kept}.{scope}"
 
 
 def values(data: Sequence[Sequence[Datum]], measure: str, **tags: str) -> list[list[float]]:

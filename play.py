@@ -17,11 +17,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tpnll import models, ranks
-from tpnll.cli import UserError, flag, launch, printable, progress, say, warn
+from tpnll.cli import UserError, flag, launch, printable, progress, refuse_idle, say, warn
 from tpnll.envs import Game
 from tpnll.episodes import agent_turn
 from tpnll.prompts import Prompting
 from tpnll.rollouts import Environments, Playing, Policy, Rollout, Turn, check_grammar, model_policy, summary
+
+MODEL_FLAGS = "task", "temperature", "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
+ROW = (
+    "{}  {episodes:8}  {success:.2f} [{success_low:.2f}, {success_high:.2f}]  "
+    "{score:.2f} [{score_low:.2f}, {score_high:.2f}]  {steps:5.1f}  {:7.1%}"
+)
 
 
 @dataclass(frozen=True)
@@ -111,17 +117,11 @@ def report(rollouts: list[Rollout], settings: Settings) -> None:
         print(json.dumps(scores))
 
 
-ROW = (
-    "{}  {episodes:8}  {success:.2f} [{success_low:.2f}, {success_high:.2f}]  "
-    "{score:.2f} [{score_low:.2f}, {score_high:.2f}]  {steps:5.1f}  {:7.1%}"
-)
-
-
 def main(settings: Settings) -> int:
     by_hand, shown = settings.policy == "human", settings.show or bool(settings.task)
     source = None if settings.policy in ("human", "expert") else models.locate(settings.policy, settings)
-    if settings.task and not source:
-        raise UserError("--task replays a model's episode. Name the model with --policy.")
+    if not source:
+        refuse_idle(settings, MODEL_FLAGS, "without a model as --policy")
     with ranks.together():
         if settings.out and (Path(settings.out).exists() or not Path(settings.out).parent.is_dir()):
             raise UserError(f"{settings.out} exists, or its folder does not. Give --out a new file.")

@@ -181,8 +181,8 @@ def evaluate(held_out: dict[str, list[Game]], model: Model, environments: Enviro
 def tally(rollouts: list[Rollout], penalty: float) -> dict[str, float]:
     """Sums over the rollouts, of which the crashed ones count apart."""
     played = [rollout for rollout in rollouts if not rollout.crash]
-    sums = {name: sum(getattr(rollout, name) for rollout in played) for name in ("success", "malformed", "unanswered")}
-    return sums | {
+    summed = "success", "malformed", "out_of_context"
+    return {name: sum(getattr(rollout, name) for rollout in played) for name in summed} | {
         "reward": sum(reward(rollout, penalty) for rollout in played),
         "rollouts": len(played),
         "crashed": len(rollouts) - len(played),
@@ -256,8 +256,8 @@ def train(settings: Settings, source: models.Source, environments: Environments)
 
             metrics |= {name: n[name] / n["rollouts"] if n["rollouts"] else None for name in ("reward", "success")}
             metrics |= {name: n[name] for name in ("negative", "swapped", "flat_groups")}
-            outcome |= {name: n[name] for name in ("crashed", "unswappable", "malformed")}
-            run.log(metrics, outcome | {"out_of_context": n["unanswered"]} | seconds)
+            outcome |= {name: n[name] for name in ("crashed", "unswappable", "malformed", "out_of_context")}
+            run.log(metrics, outcome | seconds)
 
 
 def main(settings: Settings) -> None:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from tpnll import train_sft
 from tpnll.batches import Draw
-from tpnll.cli import UserError, flag, launch, option
+from tpnll.cli import flag, launch, refuse_idle
 from tpnll.episodes import Episode
 from tpnll.kernels.shared_prefix import to_device
 from tpnll.perturb import Record, Slots, paraphrase
@@ -91,9 +91,7 @@ METHODS = {  # the penalty, the second branch, the default λ, and the flags tha
 
 def main(settings: Settings) -> None:
     penalty, pairing, lam, unused = METHODS[settings.method]
-    for name in ["ref", "pairs", "neighbours", "neighbours_by", *unused]:
-        if getattr(settings, name) != getattr(Settings, name):
-            raise UserError(f"--method {settings.method} has no use for {option(name)}. Leave it out.")
+    refuse_idle(settings, ["ref", "pairs", "neighbours", "neighbours_by", *unused], f"with --method {settings.method}")
     train_sft.main(replace(settings, lam=lam if settings.lam is None else settings.lam), penalty, pairing)
 
 

@@ -11,6 +11,7 @@ from tiny import write_records
 
 from tpnll import diagnose, endpoints
 from tpnll.cli import UserError, parse
+from tpnll.intervals import estimate
 
 
 @pytest.fixture(autouse=True)
@@ -209,6 +210,45 @@ def test_a_judge_decides_what_the_rule_cannot(run):
             1,
             0,
         ]
+
+
+def test_held_out_tasks_that_fit_no_episode_are_refused_until_probes_place_them(run, tmp_path):
+    task, held_out = "Please cancel my train.", tmp_path / "held.txt"
+    held_out.write_text(task)
+    record = {"episode": "log.jsonl line 1", "held_out_swap": {"replacement": task, "decisive": 1}}
+    with endpoint(replays(travel_log())) as (url, requests):
+        with pytest.raises(UserError, match=r"held\.txt .* held_out_swap .* --probes"):
+            run(url, travel_log(), "--held-out", held_out)
+        assert not requests
+        run(url, travel_log()[:2], "--held-out", held_out, "--probes", write_records(tmp_path / "p.jsonl", [record]))
+    assert task in json.dumps(requests)
+
+
+@pytest.mark.parametrize(
+    ("kept", "steps", "verdict", "reason"),
+    [
+        (0, 0, "reads its task", "It has not been tested enough on held-out"),
+        (1, 17, "reads its task", "It has not been tested enough on held-out"),
+        (6, 17, "cannot tell", "20 steps of each kind are needed"),
+        (13, 17, "cannot tell", "20 steps of each kind are needed"),
+        (6, 20, "cannot tell", "An interval spans 20%"),
+        (13, 20, "ignores its task", "65% of 20"),
+        (0, 20, "reads its task", "0% of 20"),
+    ],
+)
+def test_the_verdict_on_an_agent_that_follows_every_seen_swap(kept, steps, verdict, reason):
+    found = {"set_apart": {"share": 0}, "by": {"changed": {}}, "paraphrase": estimate([]), "repeat": estimate([])}
+    found["decisive_consistency"] = estimate([[0.0]] * 24)
+    found["held_out_decisive_consistency"] = estimate([[float(step < kept)] for step in range(steps)])
+    given, why = diagnose.verdict(found)
+    assert given == verdict and reason in why and ("not been tested" in why) == ("not been tested" in reason)
+
+
+@pytest.mark.parametrize("flag", ["--header", "--extra-body", "--judge-url", "--chat-template"])
+def test_a_flag_that_would_do_nothing_is_refused(run, tmp_path, flag):
+    (tmp_path / "mine.py").write_text("from scripted import obeys as reply")
+    with pytest.raises(UserError, match=f"{flag} does nothing without"):
+        run(None, travel_log(), "--agent", tmp_path / "mine.py", flag, "x")
 
 
 def test_a_misspelt_gate_is_refused(run):

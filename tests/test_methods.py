@@ -95,7 +95,7 @@ def test_the_decisive_margin_is_a_hinge_on_one_step(train, tmp_path, gradients, 
 
 
 def test_a_flag_that_a_method_cannot_use_is_refused(train):
-    with pytest.raises(UserError, match="no use for --neighbours-by"):
+    with pytest.raises(UserError, match="--neighbours-by does nothing with --method"):
         train(method="decisive", neighbours_by="slot")
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tpnll import perturb
 from tpnll.cli import UserError
-from tpnll.perturbations import perturbations, replacer
+from tpnll.perturbations import Settings, perturbations, replacer, show
 from tpnll.trajectories import read_episodes
 
 SCRIPT = Path(__file__).parents[1] / "perturb.py"
@@ -154,3 +154,11 @@ def test_real_episodes(data, tmp_path, name, verbs):
         if swap.checked:
             assert episode.actions[swap.decisive].startswith(verbs)
             assert swap.right_action != episode.actions[swap.decisive]
+
+
+def test_probes_say_when_a_pool_costs_the_decisive_steps(tmp_path, capfd):
+    log = write(tmp_path / "log.jsonl", *(chat(f"Task: cancel order {n}", f"Action: cancel {n}") for n in (17, 42)))
+    show(Settings(log, probes=True))
+    assert "no decisive step" not in capfd.readouterr().err
+    show(Settings(log, probes=True, pool=write(tmp_path / "pool.jsonl", "cancel order 9")))
+    assert "2 of 2 episodes have no decisive step" in capfd.readouterr().err

@@ -261,7 +261,7 @@ def test_an_environment_may_print_import_its_neighbours_and_use_numpy(played, tm
     [
         (["--env", "alfworld.py"], "--env takes alfworld, scienceworld, webshop or a Python file"),
         (["--kind", "green"], "The task types in --split test are: even, odd"),
-        (["--task", "sit."], "Name the model with --policy"),
+        (["--task", "sit."], "--task does nothing without a model"),
         (["--out", DOORS], "Give --out a new file"),
         (["--out", "/absent/wins.jsonl"], "Give --out a new file"),
     ],
@@ -328,3 +328,14 @@ def test_the_held_out_tasks_are_what_play_lists(capfd):
 
 def test_the_docs_show_the_example_in_full():
     assert f"```python\n{Path(DOORS).read_text()}```" in (ROOT / "docs/environments.md").read_text()
+
+
+@pytest.mark.parametrize("flags", [("--temperature", 2), ("--prompt", "window"), ("--template-kwargs", "{}")])
+def test_a_models_flag_is_refused_for_the_expert(played, flags):
+    with pytest.raises(UserError, match=f"{flags[0]} does nothing without a model"):
+        played(*EXPERT, *flags)
+
+
+def test_a_run_that_is_not_there_yet(played, tmp_path):
+    with pytest.raises(UserError, match="no such folder"):
+        played("--policy", tmp_path / "ckpt")

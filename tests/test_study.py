@@ -16,7 +16,7 @@ from tpnll.envs import DEMONSTRATIONS
 from tpnll.rollouts import Environments, Playing
 from tpnll.trajectories import read_episodes
 
-SMALL = Setting(study.HINTED, demonstrations=4, rare=1, repeats=2, pairs=4, games=3)
+SMALL = Setting(study.HINTED, demonstrations=4, rare=1, repeats=2, pairs=5, games=3)
 
 
 def result(right, old, success=1.0):
@@ -61,7 +61,7 @@ def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(
     with Environments(Playing(str(study.HERE / study.HINTED), workers=1)) as environments:
         final, development = (World(SMALL, environments, tmp_path / "work/data", side) for side in (False, True))
         pairs, others = final.pairs["held_out"], development.pairs["held_out"]
-    assert len(pairs) == 4 and not {p.episode.steps[0].prompt for p in pairs} & {
+    assert len(pairs) == 5 and not {p.episode.steps[0].prompt for p in pairs} & {
         p.episode.steps[0].prompt for p in others
     }
     assert final.data.read_text().count('"kind": "cool"') == 2

@@ -61,6 +61,13 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def refuse_idle(settings: Any, names: Iterable[str], when: str) -> None:
+    """Refuse these flags unless they are at their defaults."""
+    for name in names:
+        if getattr(settings, name) != getattr(type(settings), name):
+            raise UserError(f"{option(name)} does nothing {when}. Leave it out.")
+
+
 def launch(main: Callable[[T], int | None], settings: type[T], description: str | None) -> None:
     """Run a script's `main` on its flags, and exit with what it returns."""
     try:

@@ -66,6 +66,7 @@ def _loading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # the Hub, safetensors and each architecture raise their own kinds
         cause = str(error).strip().partition("\n")[0]
+        cause = cause if Path(name).exists() else f"there is no such folder, and as a Hub name it gave: {cause}"
         raise UserError(
             f"Cannot load the model {name}: {cause}\nGive a Hub name, a run, or a folder with safetensors weights."
         ) from error

@@ -263,6 +263,9 @@ def probe_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict
         row = {"episode": episode.name, "task": episode.task, "actions": episode.actions} | asdict(probes)
         del row["held_out_swap"]  # only the diagnosis knows the held-out tasks, and a null would overrule it
         yield row
+    if lacking := sum(not probes.swap or probes.swap.decisive is None for probes in made):
+        cause = " Outside the built-in environments a swap's values come from actions, which --pool lacks."
+        warn(f"{lacking} of {len(made)} episodes have no decisive step. Add one by hand.{cause * bool(settings.pool)}")
 
 
 def swap_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict[str, Any]]:

@@ -86,8 +86,14 @@ def choose(
             turn = len(cases) % max(1, len(changes.corruptions))
             changes = replace(changes, corruptions=changes.corruptions[turn : turn + 1])
         cases.append(Case(episode, changes, decisive + steps))
-    first = [i for i, case in enumerate(cases) if case.changes.held_out_swap][: limit * 3 // 4]
-    return [cases[i] for i in sorted(list(dict.fromkeys([*first, *range(len(cases))]))[:limit])]
+    first = [i for i, case in enumerate(cases) if case.changes.held_out_swap]
+    if settings.held_out and not first:
+        raise UserError(
+            f"No task of {settings.held_out} fits an episode. The rules need one that differs from an episode's in one "
+            "slot, in ALFWorld, ScienceWorld or WebShop. For other tasks, give each episode a held_out_swap with "
+            "--probes (docs/perturbations.md)."
+        )
+    return [cases[i] for i in sorted(list(dict.fromkeys([*first[: limit * 3 // 4], *range(len(cases))]))[:limit])]
 
 
 def with_tools(episodes: Sequence[Episode], tools: tuple[dict[str, Any], ...]) -> list[Episode]:

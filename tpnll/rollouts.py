@@ -43,7 +43,7 @@ class Rollout:
     score: float = 0.0
     invalid: int = 0  # actions that the environment could not carry out
     crash: str | None = None
-    unanswered: bool = False  # the policy had no reply: a model's context was full
+    out_of_context: bool = False  # the policy had no reply: a model's context was full
 
     @property
     def success(self) -> bool:
@@ -130,7 +130,7 @@ class Environments:
                 actions[slot] = ["" if turn.cut_off else reply.action]  # half a thought is no action
             answers = self._call("step", playing, actions)
             for slot, rollout in list(playing.items()):
-                rollout.unanswered = slot not in actions and not rollout.crash
+                rollout.out_of_context = slot not in actions and not rollout.crash
                 if seen := Observation(**answers[slot]) if slot in answers else None:
                     rollout.messages.append(observed(rollout.game.task, seen))
                     rollout.score, rollout.invalid = float(seen.score), rollout.invalid + (not seen.valid)
@@ -177,7 +177,7 @@ def summary(rollouts: Sequence[Rollout], by_kind: bool = True) -> dict[str, Any]
         "steps": steps / len(played) if played else None,
         "invalid": sum(rollout.invalid for rollout in played) / steps if steps else None,
         "cut_off": sum(turn.cut_off for rollout in played for turn in rollout.turns) / steps if steps else None,
-        "out_of_context": sum(rollout.unanswered for rollout in played),
+        "out_of_context": sum(rollout.out_of_context for rollout in played),
         "crashed": len(rollouts) - len(played),
     }
     for rollout in rollouts:

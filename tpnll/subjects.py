@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tpnll import models
 from tpnll.agents import Agent, LocalAgent, Store
-from tpnll.cli import UserError, flag, progress, say
+from tpnll.cli import UserError, flag, progress, refuse_idle, say
 from tpnll.endpoints import Remote, endpoint_agent, file_agent
 from tpnll.envs import DEMONSTRATIONS, HELD_OUT_TASKS
 from tpnll.episodes import Episode, Message, Step, agent_turn
@@ -58,6 +58,12 @@ def subjects(settings: Subjects) -> list[Subject]:
             found.append(Subject(name, name, None, partial(local, name)))
     if bool(settings.base_url) != bool(settings.model):
         raise UserError("--base-url and --model go together. Name a model on this machine without a flag.")
+    if not settings.base_url:
+        refuse_idle(settings, ["header", "extra_body"], "without --base-url")
+    if not settings.judge:
+        refuse_idle(settings, ["judge_url"], "without --judge")
+    if not settings.models:
+        refuse_idle(settings, ["chat_template", "template_kwargs"], "without a model on this machine")
     style = models.given_style(Style(), settings)
     if url := settings.base_url:
         name = str(settings.model)
