@@ -44,9 +44,9 @@ def levels(arms: dict[str, Arm], measures: dict[str, Measure]) -> str:
     return table(["", *measures], rows)
 
 
-def changes(base: Arm, arms: dict[str, Arm], measures: dict[str, Measure]) -> str:
+def changes(base: Arm, arms: dict[str, Arm], measures: dict[str, Measure], title: str = "sft") -> str:
     rows = [[f"`{name}`", *(cell(change(base, arm, m), True) for m in measures.values())] for name, arm in arms.items()]
-    return table(["Less `sft`", *measures], rows)
+    return table([f"Less `{title}`", *measures], rows)
 
 
 def seeds(arms: dict[str, Arm]) -> str:
@@ -76,13 +76,24 @@ def checkpoints(arms: dict[str, Arm]) -> str:
     return table(["", *(title for title, _, _ in columns)], rows if arms else [])
 
 
+def seed_count(arm: Arm) -> str:
+    return f"{len(arm)} seed" + "s" * (len(arm) != 1)
+
+
 def headline(arms: dict[str, Arm]) -> str:
     lines = []
     for title, name in ("Plain SFT", "sft"), ("The paper's floor loss", "floor"), ("Our decisive margin", "decisive"):
         old, right, score = (cell(level(arms[name], measure)) for measure in (OLD, RIGHT, SCORE))
-        seeds = f"{len(arms[name])} seed" + "s" * (len(arms[name]) != 1)
-        lines.append(f"- **{title}** ({seeds}): old action {old}, right action {right}, games won {score}.")
+        lines.append(f"- **{title}** ({seed_count(arms[name])}): old action {old}, right {right}, games won {score}.")
     return "\n".join(lines)
+
+
+def follow_up(sft: Arm, decisive: Arm) -> str:
+    plain, margin = (cell(level(arm, SCORE)) for arm in findings.shared(sft, decisive))
+    return (
+        f"With the demonstrations of cooling repeated, plain SFT wins {plain} of the games, and the decisive margin "
+        f"{margin} ({seed_count(next(findings.shared(sft, decisive)))})."
+    )
 
 
 def spent(results: Sequence[Any], missing: Sequence[str]) -> str:
@@ -106,14 +117,18 @@ def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
     first = {name: {0: arm[0]} for name, arm in named("sft", "floor.*", "decisive.*").items() if 0 in arm}
     return {
         "headline": headline(everything),
+        "follow_up": follow_up(everything["repeated-sft"], everything["repeated-decisive"]),
         "claims": table(["The paper", "Our measure", "Our figure", "Seeds", ""], claims),
         "setting": levels(named("setting-.*"), MAIN | GAMES),
         "tuning": levels(named("tune-.*"), MAIN | SEEN),
         "main": seeds(compared),
         "changes": changes(everything["sft"], named(*COMPARED[1:]), MAIN | GAMES),
         "controls": levels(compared, SEEN | GAMES),
-        "instead": levels(compared, INSTEAD),
+        "instead": levels(compared | named("repeated-.*"), INSTEAD),
         "repeated": levels(named("repeated-.*"), MAIN | SEEN | GAMES),
+        "repeated_changes": changes(
+            everything["repeated-sft"], named("repeated-(?!sft).*"), MAIN | GAMES, "repeated-sft"
+        ),
         "checkpoints": checkpoints(named("sft", "floor")),
         "grpo": levels(named("grpo-.*"), MAIN | GAMES),
         "variants": levels(first if named("(floor|decisive)-.*") else {}, MAIN | SEEN),

@@ -115,8 +115,8 @@ def runs(results: Path) -> Iterator[Run]:
         yield Run("sft", seed, setting, METHODS["sft"], diagnoses=True)
         yield Run("floor", seed, setting, floor, diagnoses=True)
         yield Run("decisive", seed, setting, decisive)
-    for method, command in ("sft", METHODS["sft"]), ("decisive", decisive):
-        yield Run(f"repeated-{method}", 0, replace(setting, repeats=REPEATS), command)
+    for method, command in ("sft", METHODS["sft"]), ("decisive", decisive), ("floor", floor):
+        yield from (Run(f"repeated-{method}", seed, replace(setting, repeats=REPEATS), command) for seed in SEEDS)
     for method in ("augment", "coin"):
         if tuned := (yield from tune(method)):
             yield Run(method, 0, setting, tuned)
