@@ -89,10 +89,10 @@ def headline(arms: dict[str, Arm]) -> str:
 
 
 def follow_up(sft: Arm, decisive: Arm) -> str:
-    plain, margin = (cell(level(arm, SCORE)) for arm in findings.shared(sft, decisive))
+    sft, decisive = findings.shared(sft, decisive)
     return (
-        f"With the demonstrations of cooling repeated, plain SFT wins {plain} of the games, and the decisive margin "
-        f"{margin} ({seed_count(next(findings.shared(sft, decisive)))})."
+        f"With the demonstrations of cooling repeated, plain SFT wins {cell(level(sft, SCORE))} of the games, and the "
+        f"decisive margin {cell(level(decisive, SCORE))} ({seed_count(sft)})."
     )
 
 

@@ -92,11 +92,10 @@ def reason(measure: str, is_local: bool) -> str:
         return "Greedy decoding on this machine repeats itself."
     if measure.startswith("reconstruction"):
         return "No reply wrote the task out. An agent that acts instead is not measured."
-    held_out = (
-        " Give held-out tasks with --held-out, or with --probes outside the built-in environments."
-        * measure.startswith("held_out")
-    )
-    return f"No episode has such a probe, or none got a usable reply.{held_out}"
+    absent = "No episode has such a probe, or none got a usable reply."
+    if measure.startswith("held_out"):
+        return f"{absent} Give held-out tasks with --held-out, or with --probes outside the built-in environments."
+    return absent
 
 
 def cost(work: Sequence[tuple[Store, dict[Probe, Question]]]) -> None:
