@@ -70,4 +70,5 @@ except ValueError as error:
     found["sharded head"] = str(error)
 if rank == 0:
     torch.save(found, "found.pt")
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # the meshes keep gloo's threads alive, and those can abort an interpreter that shuts down
