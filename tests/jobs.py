@@ -1,6 +1,5 @@
 """The scripts as real processes, on one rank or several. They fork from a warm one, since imports take seconds."""
 
-import atexit
 import faulthandler
 import json
 import multiprocessing
@@ -209,14 +208,15 @@ def assert_identical(run, unbroken):
         assert lines(run, log.stem) == lines(unbroken, log.stem)
 
 
-def fail_if_gloo_runs():
-    """A gloo thread that outlives the interpreter aborts the process, but only on a busy host. This fails on any."""
-    if any("gloo_runloop" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")):
-        os.write(2, b"gloo's threads still run at exit. See ranks._close.\n")
-        os._exit(1)
+class FailsInShutdown:
+    """gloo can abort Python's shutdown, but only on a busy host. This fails on any, if a rank gets that far."""
+
+    def __del__(self, write=os.write, leave=os._exit):
+        write(2, b"A rank reached Python's shutdown. See cli._exit.\n")
+        leave(1)
 
 
 if __name__ == "__main__":  # under torchrun
-    atexit.register(fail_if_gloo_runs)  # the first to be registered runs last
+    sentinel = FailsInShutdown()
     keep_gradients(sys.argv[1])
     execute(*sys.argv[2:])

@@ -71,4 +71,4 @@ except ValueError as error:
 if rank == 0:
     torch.save(found, "found.pt")
 dist.barrier()
-os._exit(0)  # the meshes keep gloo's threads alive, and those can abort an interpreter that shuts down
+os._exit(0)  # as tpnll.cli._exit does, and for its reason

@@ -1,6 +1,7 @@
 """What every script's command line shares: settings as flags, messages on stderr, and exit 2 for a user's mistake."""
 
 import argparse
+import atexit
 import dataclasses
 import importlib
 import math
@@ -11,7 +12,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from tqdm import tqdm
 
@@ -72,16 +73,31 @@ def launch(main: Callable[[T], int | None], settings: type[T], description: str 
     """Run a script's `main` on its flags, and exit with what it returns."""
     try:
         sys.exit(main(parse(settings, description)))
+    except SystemExit as end:
+        _exit(end.code)
     except UserError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(5)  # if the first rank has the same to say, torchrun ends this one meanwhile
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        _exit(2)
     except KeyboardInterrupt:
-        sys.exit(130)
+        _exit(130)
     except BrokenPipeError:  # the reader of our output, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        _exit(141)
+
+
+def _exit(code: int | str | None) -> NoReturn:
+    """One of several ranks cleans up, but skips Python's own shutdown.
+
+    A sharded model keeps gloo's threads alive, and one that frees a tensor in that shutdown aborts the process.
+    """
+    if os.environ.get("WORLD_SIZE", "1") == "1" or isinstance(code, str):
+        sys.exit(code)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code or 0)
 
 
 def printable(text: str) -> str:

@@ -50,7 +50,7 @@ def _layers(scorer: Scorer) -> list[Any]:
 def shard(scorer: Scorer) -> None:
     """Layer by layer, so that no device holds the whole model. The head stays with the root, which runs the kernel."""
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if ranks.has_bf16() else MixedPrecisionPolicy()
-    mesh = ranks.mesh()
+    mesh = dist.init_device_mesh(ranks.device().type, (dist.get_world_size(),))
     for module in [*_layers(scorer), scorer]:
         fully_shard(module.float(), mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 

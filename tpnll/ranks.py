@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import gc
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -36,21 +35,8 @@ def device() -> torch.device:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(minutes=30)
         )
-        atexit.register(_close)
+        atexit.register(dist.destroy_process_group)
     return chosen
-
-
-def mesh() -> dist.DeviceMesh:
-    """All ranks in a row. Torch caches a mesh for good, so it must let go of the group before `_close`."""
-    made = dist.init_device_mesh(device().type, (dist.get_world_size(),))
-    atexit.register(getattr(made, "_pg_registry", {}).clear)
-    return made
-
-
-def _close() -> None:
-    """gloo's threads end with the group's last reference. One that frees a tensor as Python shuts down aborts it."""
-    gc.collect()  # a sharded model holds the group, in cycles
-    dist.destroy_process_group()
 
 
 def _keep_freed_memory() -> None:
@@ -64,7 +50,7 @@ def _keep_freed_memory() -> None:
 def leave() -> None:
     """After a fault of this rank alone: exit without closing the group, for which NCCL would wait on the others."""
     if device().type == "cuda":
-        atexit.unregister(_close)
+        atexit.unregister(dist.destroy_process_group)
 
 
 def has_bf16() -> bool:
