@@ -80,6 +80,11 @@ def over_seeds(seeds: Sequence[float | None], within: Sequence[dict[str, Any]] =
     return Figure(values, fmean(values) - math.hypot(between, below), fmean(values) + math.hypot(between, above))
 
 
+def bounded(figure: Figure | None, least: float = 0.0) -> Figure | None:
+    """With few seeds, Student's interval reaches past what a share, or a difference of shares, can be."""
+    return figure and figure._replace(low=max(figure.low, least), high=min(figure.high, 1.0))
+
+
 def pooled(arm: Arm, measure: Measure) -> list[list[float]]:
     """Each pair's or game's values under all seeds."""
     return [[value for one in item for value in one] for item in zip(*map(measure, arm.values()), strict=True)]
@@ -87,7 +92,7 @@ def pooled(arm: Arm, measure: Measure) -> list[list[float]]:
 
 def level(arm: Arm, measure: Measure) -> Figure | None:
     seeds = [estimate(measure(result))["value"] for result in arm.values()]
-    return over_seeds(seeds, [estimate(pooled(arm, measure))])
+    return bounded(over_seeds(seeds, [estimate(pooled(arm, measure))]))
 
 
 def shared(*arms: Arm) -> Iterator[Arm]:
@@ -98,7 +103,7 @@ def shared(*arms: Arm) -> Iterator[Arm]:
 def change(base: Arm, arm: Arm, measure: Measure) -> Figure | None:
     base, arm = shared(base, arm)
     seeds = [difference(measure(base[seed]), measure(arm[seed]))["value"] for seed in arm]
-    return over_seeds(seeds, [difference(pooled(base, measure), pooled(arm, measure))])
+    return bounded(over_seeds(seeds, [difference(pooled(base, measure), pooled(arm, measure))]), -1.0)
 
 
 def probed(arm: Arm, name: str, checkpoint: int = -1) -> list[dict[str, Any]]:
@@ -115,7 +120,7 @@ def diagnosed(arm: Arm, name: str, checkpoint: int = -1) -> Figure | None:
 def gap(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> Figure | None:
     """The second less the first, on the same episodes. Only the seeds vary here."""
     pairs = [(a["value"], b["value"]) for a, b in zip(first, second, strict=True)]
-    return over_seeds([b - a for a, b in pairs if a is not None and b is not None])
+    return bounded(over_seeds([b - a for a, b in pairs if a is not None and b is not None]), -1.0)
 
 
 class Claim(NamedTuple):
@@ -150,7 +155,7 @@ def claims(arms: dict[str, Arm]) -> Iterator[Claim]:
         return f"`{name}`, floor less SFT", gap(*(probed(arm, name) for arm in shared(sft, floor)))
 
     def last(name: str) -> tuple[str, Figure | None]:
-        return f"SFT's `{name}`", diagnosed(sft, name)
+        return f"SFT's `{name}`", bounded(diagnosed(sft, name))
 
     yield Claim("Told to cool, an agent goes to the microwave", "SFT's P(old)", level(sft, OLD), bar=0.2)
     known = gap(probed(sft, "held_out_knowledge_control"), probed(sft, "held_out_knowledge"))

@@ -27,6 +27,12 @@ def test_the_interval_of_a_change_covers_the_truth_when_seeds_and_pairs_both_var
     assert covered >= 188
 
 
+def test_an_interval_ends_where_its_measure_does():
+    apart = arm([[0.5] * 4, [0.9] * 4])
+    assert findings.level(apart, OLD)[1:] == (0, 1)
+    assert findings.change(apart, arm([[0.0] * 4] * 2), OLD)[1:] == (-1, 1)
+
+
 def test_a_change_takes_only_the_seeds_that_both_have():
     assert findings.change(arm([[0.1], [0.9]]), arm([[0.4]]), OLD).seeds == pytest.approx([0.3])
     assert findings.change({}, arm([[0.4]]), OLD) is None
