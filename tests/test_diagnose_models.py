@@ -220,3 +220,11 @@ def test_intervals_resample_episodes_and_not_steps():
     assert repeated == alone | {"n": 900}
     paired = difference([[i] for i in range(30)], [[i + 1] for i in range(30)])
     assert (paired["low"], paired["value"], paired["high"]) == pytest.approx((1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "low", "high"), [(0, 0, -0.037, 0.037), (1, 1, -0.037, 0.037), (0, 1, 0.926, 1)]
+)
+def test_outcomes_that_all_agree_leave_a_difference_in_doubt(first, second, low, high):
+    paired = difference([[first]] * 100, [[second]] * 100)  # Wilson's interval for 0 of 100 ends at 0.037
+    assert (paired["low"], paired["high"]) == pytest.approx((low, high), abs=1e-4)

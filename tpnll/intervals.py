@@ -34,6 +34,9 @@ def difference(first: Sequence[Sequence[float]], second: Sequence[Sequence[float
     sums = sums[sums[:, 1::2].all(1)]
     gaps = sums[:, 2] / sums[:, 3] - sums[:, 0] / sums[:, 1]
     low, high = np.quantile(gaps, [0.025, 0.975])
+    if low == high and all(value in (0, 1) for values in (*first, *second) for value in values):
+        unseen = Z**2 / (len(totals) + Z**2)  # Wilson's bound on the share of episodes that would have gone otherwise
+        low, high = low - unseen * (1 + low), high + unseen * (1 - high)
     return {"value": float(gaps[0]), "low": float(low), "high": float(high), "n": len(totals)}
 
 
