@@ -55,13 +55,17 @@ def seeds(arms: dict[str, Arm]) -> str:
     def tokens(arm: Arm) -> float:
         return fmean(sum(result["updates"]["tokens"]) for result in arm.values())
 
+    def each(figure: Figure | None) -> str:
+        return ", ".join(f"{value:.3f}" for value in figure.seeds) if figure else "–"
+
     def row(name: str, arm: Arm) -> Iterable[str]:
         yield f"`{name}`"
         for figure in (level(arm, measure) for measure in MAIN.values()):
-            yield from (cell(figure), ", ".join(f"{value:.3f}" for value in figure.seeds) if figure else "–")
+            yield from (cell(figure), each(figure))
+        yield each(level(arm, SCORE))
         yield f"{tokens(arm) / tokens(arms['sft']):.2f}" if "sft" in arms else "–"
 
-    head = ["", "P(old)", "Each seed", "P(right)", "Each seed", "Tokens × SFT"]
+    head = ["", "P(old)", "Each seed", "P(right)", "Each seed", "Held-out score, each seed", "Tokens × SFT"]
     return table(head, ([*row(name, arm)] for name, arm in arms.items()))
 
 
