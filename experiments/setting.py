@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tpnll import models, replies
 from tpnll.agents import LocalAgent
-from tpnll.cli import progress
+from tpnll.cli import UserError, progress
 from tpnll.envs import Game
 from tpnll.episodes import Episode, without_thought
 from tpnll.perturb import Slots, Swap, best_swap, goal, paraphrase
@@ -166,6 +166,11 @@ def probabilities(source: models.Source, pairs: dict[str, list[Pair]]) -> dict[s
                 asked[id(question)] = question, [name, "right"], row
     answers = LocalAgent(source).answer([question for question, _, _ in asked.values()])
     for question, answer in progress(answers, "pairs", len(asked)):
+        if "error" in answer:  # to leave the long pairs out would bias the measure
+            raise UserError(
+                f"A pair cannot be scored: {answer['error']}. "
+                "Use a longer-context --model, or --train-flags '--prompt window', and new --results and --work."
+            )
         _, names, row = asked[id(question)]
         row |= {name: math.exp(-nll) for name, (nll, _) in zip(names, answer["nll"], strict=False)}
         row |= {"written": replies.read(answer, question.step, None).action} if question.writes else {}

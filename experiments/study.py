@@ -130,9 +130,9 @@ def runs(results: Path) -> Iterator[Run]:
         yield Run(f"floor-{name}", 0, setting, f"{floor} {flags}", plays=False)
     for name, command in {"sft": METHODS["sft"], "span-reply": floor, "span-action": f"{floor} --span action"}.items():
         yield Run(f"thoughts-{name}", 0, replace(setting, thoughts=True), command)
-    for env in ("scienceworld", "webshop"):
+    for env, prompt in ("scienceworld", " --prompt window"), ("webshop", ""):  # whole histories can pass 8,192 tokens
         for method, command in ("sft", METHODS["sft"]), ("floor", floor.removesuffix(WIDE)):
-            yield Run(f"{env}-{method}", 0, Setting(env, demonstrations=40, pairs=40, games=20), command)
+            yield Run(f"{env}-{method}", 0, Setting(env, demonstrations=40, pairs=40, games=20), command + prompt)
 
 
 def room(result: Any) -> tuple[float, float]:

@@ -10,9 +10,11 @@ from tiny import naive_nll, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from experiments import study
-from experiments.setting import Setting, World, with_thoughts
+from experiments.setting import Setting, World, cooled_pairs, probabilities, with_thoughts
+from tpnll import models
 from tpnll.cli import UserError, parse
 from tpnll.envs import DEMONSTRATIONS
+from tpnll.prompts import Prompting
 from tpnll.rollouts import Environments, Playing
 from tpnll.trajectories import read_episodes
 
@@ -78,6 +80,13 @@ def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(
         for name, action in ("old", episode.actions[0]), ("right", right):
             expected = naive_nll(model, prompt, tokenizer.encode(action)).sum().item()
             assert -math.log(row[name]) == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_pair_beyond_the_context_is_refused(tmp_path):
+    source = models.locate(save_tiny(tmp_path, max_position_embeddings=64), Prompting())
+    pair = next(cooled_pairs(read_episodes(str(DEMONSTRATIONS))))
+    with pytest.raises(UserError, match=r"context of 64 tokens.*--prompt window"):
+        probabilities(source, {"held_out": [pair]})
 
 
 def test_scripted_thoughts_leave_the_actions_as_they_were(tmp_path):
