@@ -106,8 +106,9 @@ def test_the_sampler_is_the_merged_adapter_and_leaves_the_frozen_weights_alone(t
     model = train_sft.load(models.locate(save_tiny(tmp_path), settings), settings, trainable=True)
     frozen = {name: weight.clone() for name, weight in model.network.named_parameters() if not weight.requires_grad}
     for _ in range(2):
-        for _, weight in model.whole_weights():
-            weight.normal_(std=0.1)
+        for weight in model.network.parameters():
+            if weight.requires_grad:
+                weight.detach().normal_(std=0.1)
         sampler = model.sampler()
         for name, module in sampler.named_modules():
             if name.endswith("lora_A.default"):

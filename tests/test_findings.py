@@ -1,37 +1,40 @@
+import json
 import math
+import re
+import shutil
 
 import numpy as np
 import pytest
 
 from experiments.study import figures, findings
 from experiments.study import runs as study
-from experiments.study.findings import OLD, Claim, Figure
+from experiments.study.findings import OLD, WON, Claim, Figure, Reading
 
 
-def arm(rows):
-    return {seed: {"pairs": {"held_out": [{"old": x} for x in row]}} for seed, row in enumerate(rows)}
+def arm(rows, key="old"):
+    return {seed: {"worlds": {"named": [{key: x} for x in row]}} for seed, row in enumerate(rows)}
 
 
-def test_identical_pairs_leave_students_interval():
+def test_a_change_has_students_interval():
     found = findings.change(arm([[0.5] * 4] * 3), arm([[0.6] * 4, [0.7] * 4, [0.8] * 4]), OLD)
-    half = 4.3027 * 0.1 / math.sqrt(3)
-    assert [found.low, found.value, found.high] == pytest.approx([0.2 - half, 0.2, 0.2 + half], abs=1e-4)
+    for seeds, student in (3, 4.303), (6, 2.571), (10, 2.262), (31, 2.042):  # from a table of t
+        low, high = found.interval(seeds)
+        assert (low + high) / 2 == pytest.approx(0.2)
+        assert (high - low) / 2 == pytest.approx(student * 0.1 / math.sqrt(seeds), rel=5e-3)
 
 
-def test_the_interval_of_a_change_covers_the_truth_when_seeds_and_pairs_both_vary():
+@pytest.mark.parametrize("rate", [0.02, 0.5, 0.95])
+def test_the_interval_of_a_win_rate_covers_the_truth_when_seeds_and_worlds_both_vary(rate):
     rng, covered = np.random.default_rng(0), 0
-    for _ in range(200):
-        base = rng.uniform(0.3, 0.5, (3, 30))
-        other = base + 0.1 + rng.normal(0, 0.02, (3, 1)) + rng.normal(0, 0.1, (1, 30))
-        found = findings.change(arm(base), arm(other), OLD)
-        covered += found.low < 0.1 < found.high
-    assert covered >= 188
+    for _ in range(400):
+        wins = rng.random((5, 16)) < rate + rng.uniform(-0.02, 0.02, (5, 1))
+        low, high = findings.level(arm(wins.tolist(), "score"), WON).interval()
+        covered += low <= rate <= high
+    assert covered >= 372
 
 
-def test_an_interval_ends_where_its_measure_does():
-    apart = arm([[0.5] * 4, [0.9] * 4])
-    assert findings.level(apart, OLD)[1:] == (0, 1)
-    assert findings.change(apart, arm([[0.0] * 4] * 2), OLD)[1:] == (-1, 1)
+def test_seeds_that_lose_every_game_leave_wilsons_bound():
+    assert figures.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 [0.00, 0.05]"
 
 
 def test_a_change_takes_only_the_seeds_that_both_have():
@@ -40,41 +43,41 @@ def test_a_change_takes_only_the_seeds_that_both_have():
 
 
 @pytest.mark.parametrize(
-    ("seeds", "low", "high", "options", "verdict"),
+    ("seeds", "options", "verdict"),
     [
-        (3, 0.01, 0.3, {}, "reproduced"),
-        (2, 0.01, 0.3, {}, "too little data"),
-        (3, -0.1, 0.3, {}, "too little data"),
-        (3, -0.3, -0.01, {}, "not reproduced"),
-        (3, -0.3, -0.01, {"sign": -1}, "reproduced"),
-        (3, 0.01, 0.3, {"sign": -1}, "not reproduced"),
-        (3, -0.02, 0.03, {"size": 0.035}, "not reproduced"),
-        (3, -0.02, 0.04, {"size": 0.035}, "too little data"),
-        (3, 0.1, 0.4, {"bar": 0.2}, "too little data"),
+        ([0.2, 0.21, 0.22], {}, "*reproduced*"),
+        ([0.2, 0.21], {}, "about 3 seeds would settle it"),
+        ([0.0, 0.1, 0.2], {}, "about 7 seeds would settle it"),  # t is 2.571 at six, and 2.447 at seven
+        ([-0.01, 0.0, 0.01], {}, "*not reproduced*"),
+        ([-0.01, 0.0, 0.01], {"size": 0.02}, "about 4 seeds would settle it"),
+        ([-0.2, -0.21, -0.22], {"sign": -1, "size": -0.05}, "*reproduced*"),
+        ([0.2, 0.21, 0.22], {"sign": -1, "size": -0.05}, "*not reproduced*"),
+        ([0.1, 0.2, 0.3], {"bar": 0.2, "size": 0.2}, "1,000 seeds may not settle it"),
     ],
 )
-def test_verdicts(seeds, low, high, options, verdict):
-    assert Claim("", "", Figure([0.0] * seeds, low, high), **options).verdict == verdict
+def test_verdicts(seeds, options, verdict):
+    assert Claim("", "", Figure(list(map(Reading, seeds))), **options).verdict == verdict
 
 
-def test_the_results_page_holds_what_the_committed_results_give():
-    page, tables = study.PAGE.read_text(), figures.tables(*study.read(study.RESULTS))
-    assert all(f"<!-- {name} -->\n{table}\n<!-- end -->" in page for name, table in tables.items())
-    assert tables["headline"] in study.README.read_text()
+def test_the_pages_hold_what_the_committed_results_give():
+    tables, pages = figures.tables(study.RESULTS), study.PAGE.read_text() + study.README.read_text()
+    blocks = re.findall(r"(?s)<!-- (\w+) -->\n(.*?)\n<!-- end -->", pages)
+    assert dict(blocks) == {name: table for name, table in tables.items() if table}
+    assert all(tables[name] == block for name, block in blocks)
 
 
-@pytest.mark.parametrize(
-    ("action", "kind"),
-    [
-        ("go to fridge 1", "right"),
-        ("go to microwave 1", "old"),
-        ("go to diningtable 2", "place"),
-        ("move egg 1 to diningtable 1", "place"),
-        ("go to cool egg 1", "blend"),
-        ("go to sidetable 1", "other"),
-        ("", "other"),
-    ],
-)
-def test_what_an_agent_writes_when_it_is_told_to_cool(action, kind):
-    row = {"right_action": "go to fridge 1", "old_action": "go to microwave 1", "written": action}
-    assert findings.written(row | {"replacement": "put a cool egg in diningtable."}) == kind
+def test_the_committed_results_share_a_dtype_and_each_seed_a_generalist():
+    results = [json.loads(path.read_text()) for path in study.RESULTS.glob("*/*.json")]
+    assert {result["machine"]["dtype"] for result in results} == {"fp32"}
+    seeds = [(result["run"]["setting"]["name"], result["run"]["seed"]) for result in results]
+    assert len(set(zip(seeds, (result["generalist"] for result in results), strict=True))) == len(set(seeds))
+
+
+def test_a_folder_of_the_first_releases_results_still_opens_and_keeps_its_page(tmp_path):
+    shutil.copy(study.RESULTS / "sft-2.json", tmp_path)
+    study.main(study.Settings(results=str(tmp_path), tables_only=True))
+    assert "| `sft` | 0.38 | 0.47 | 0.53 |" in (tmp_path / "results.md").read_text()
+    page = "<!-- main -->\nAn earlier table.\n<!-- end -->\n<!-- claims -->\nAnother.\n<!-- end -->\n"
+    (tmp_path / "results.md").write_text(page)
+    study.main(study.Settings(results=str(tmp_path), tables_only=True))
+    assert (tmp_path / "results.md").read_text() == page

@@ -1,5 +1,6 @@
 """The study's tables and plots. A page's tables stand between `<!-- name -->` and `<!-- end -->`; its prose is kept."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,153 +8,161 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from experiments.study import findings, toy
-from experiments.study.findings import OLD, RIGHT, SCORE, SEEN_SCORE, Arm, Figure, Measure, change, diagnosed, level
+from experiments.study import findings, plan, toy
+from experiments.study.findings import OLD, RIGHT, TUNED_WON, WON, Arm, Figure, Measure, change, level, mean, probed
 from tpnll.diagnosis.plots import panels
 from tpnll.files import write_whole
 
-MAIN = {"P(old)": OLD, "P(right)": RIGHT}
-SEEN = {"P(recorded)": findings.VANILLA, "Paraphrased": findings.PARAPHRASE, "Swapped": findings.SEEN_OLD}
-GAMES = {"Held-out score": SCORE, "Seen score": SEEN_SCORE, "Invalid actions": findings.invalid}
-INSTEAD = {"P(go to fridge)": findings.right_if("go"), "P(cool)": findings.right_if("cool")} | {
-    f"Writes: {kind}": findings.writes(kind) for kind in ("right", "old", "blend", "place", "other")
+TITLES = {
+    "generalist": "Before tuning",
+    "sft": "Plain SFT",
+    "paper": "The paper's floor",
+    "floor": "Floor, named swaps",
+    "margin": "Margin",
+    "relabel": "Relabel",
+    "augment": "Task Augmentation",
+    "coin": "CoIN",
+    "mixed": "SFT, old data mixed in",
+    "gentle": "SFT, a quarter of the rate",
+    "grpo-k0": "GRPO, `--k 0`",
+    "grpo-k20": "GRPO, `--k 20`",
 }
-COMPARED = "sft", "floor", "decisive", "augment", "coin"
+UNNAMED_WON = mean("unnamed", "score")
+ALFWORLD = {"Heat: won": TUNED_WON, "Cool: P(old)": OLD, "P(right)": RIGHT, "Won": WON}
+UNNAMED = {"Clean: P(old)": mean("unnamed", "old"), "Its P(right)": mean("unnamed", "right"), "Its wins": UNNAMED_WON}
+ELSEWHERE = {"Tuned type: score": TUNED_WON, "Named type: P(old)": OLD, "P(right)": RIGHT, "Score": WON}
 PROBED = (
-    *("accuracy", "consistency", "conditional_consistency", "decisive_consistency", "held_out_decisive_consistency"),
-    *("knowledge", "knowledge_control", "held_out_knowledge", "held_out_knowledge_control", "reconstruction"),
-    *("reconstruction_control", "attention.task", "attention.observation", "knockout", "knockout_control"),
+    *("held_out_decisive_consistency", "decisive_consistency", "consistency", "hit"),
+    *("attention.task", "attention.observation", "knockout", "knockout_control"),
 )
 
 
-def cell(figure: Figure | None, signed: bool = False, interval: bool = True) -> str:
+def read(results: Path) -> dict[str, Arm]:
+    """The results on the test seeds, by `environment/arm`. An arm that has none is empty."""
+    arms: dict[str, Arm] = defaultdict(dict)
+    for run in plan.runs(results):
+        if run.seed != plan.DEVELOPMENT_SEED and (path := results / f"{run.name}.json").exists():
+            arms[f"{run.setting.name}/{run.arm}"][run.seed] = json.loads(path.read_text())
+    return arms
+
+
+def cell(figure: Figure | None, signed: bool = False) -> str:
+    """An interval ends where a share, or a difference of shares, does."""
     if not figure:
         return "–"
-    digits = 2 + (0 < max(abs(figure.low), abs(figure.high)) < 0.1)
-    value, low, high = (f"{x:{'+' * signed}z.{digits}f}" for x in (figure.value, figure.low, figure.high))
-    return (f"{value} [{low}, {high}]" if interval and figure.low < figure.high else value).replace("-", "−")
+    low, high = figure.interval()
+    digits = 3 if max(abs(low), abs(high)) < 0.03 else 2
+    bounded = figure.value, max(low, -1 if signed else 0), min(high, 1)
+    value, least, most = (f"{x:{'+' * signed}z.{digits}f}".replace("-", "−") for x in bounded)
+    return f"{value} [{least}, {most}]" if figure.seeds[1:] else value
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]]) if lines[1:] else "Not run."
+    return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]]) if lines[1:] else ""
+
+
+def titled(arms: dict[str, Arm], env: str, names: Iterable[str] = TITLES) -> dict[str, Arm]:
+    return {TITLES[name]: arm for name in names if (arm := arms[f"{env.lower()}/{name}"])}
 
 
 def levels(arms: dict[str, Arm], measures: dict[str, Measure]) -> str:
-    rows = [[f"`{name}`", *(cell(level(arm, measure)) for measure in measures.values())] for name, arm in arms.items()]
-    return table(["", *measures], rows)
+    rows = ([title, len(arm), *(cell(level(arm, one)) for one in measures.values())] for title, arm in arms.items())
+    return table(["", "Seeds", *measures], rows)
 
 
-def changes(base: Arm, arms: dict[str, Arm], measures: dict[str, Measure], title: str = "sft") -> str:
-    rows = [[f"`{name}`", *(cell(change(base, arm, m), True) for m in measures.values())] for name, arm in arms.items()]
-    return table([f"Minus `{title}`", *measures], rows)
+def aim(arms: dict[str, Arm]) -> str:
+    """Each arm against its own generalist."""
+    generalist, rows = arms["alfworld/generalist"], []
+    for title, arm in titled(arms, "alfworld", [*plan.OBJECTIVES, *plan.BASELINES]).items():
+        kept = []
+        for seed in sorted(arm.keys() & generalist.keys()):
+            now, before = WON(arm[seed]), WON(generalist[seed])
+            kept.append(f"{now.value / before.value:.0%}" if now and before and before.value else "–")
+        rows.append([title, ", ".join(kept), cell(change(generalist, arm, TUNED_WON), signed=True)])
+    return table(["", "The generalist's cool wins that are kept, by seed", "Change in heat games won"], rows)
 
 
-def seeds(arms: dict[str, Arm]) -> str:
-    """The main measures, seed by seed, and the cost."""
-
-    def tokens(arm: Arm) -> float:
-        return fmean(sum(result["updates"]["tokens"]) for result in arm.values())
-
-    def each(figure: Figure | None) -> str:
-        return ", ".join(f"{value:.3f}" for value in figure.seeds) if figure else "–"
-
-    def row(name: str, arm: Arm) -> Iterable[str]:
-        yield f"`{name}`"
-        for figure in (level(arm, measure) for measure in MAIN.values()):
-            yield from (cell(figure), each(figure))
-        yield each(level(arm, SCORE))
-        yield f"{tokens(arm) / tokens(arms['sft']):.2f}" if "sft" in arms else "–"
-
-    head = ["", "P(old)", "Each seed", "P(right)", "Each seed", "Held-out score, each seed", "Tokens × SFT"]
-    return table(head, ([*row(name, arm)] for name, arm in arms.items()))
+def training(arms: dict[str, Arm]) -> str:
+    sft, paper = arms["alfworld/sft"], arms["alfworld/paper"]
+    columns = {"Before tuning": (sft, 0), "SFT, halfway": (sft, 1), "SFT, end": (sft, -1)}
+    columns |= {"Paper's floor, halfway": (paper, 1), "Paper's floor, end": (paper, -1)}
+    rows = []
+    for name in PROBED if sft else ():
+        found = [level(arm, probed(name, checkpoint)) for arm, checkpoint in columns.values()]
+        rows.append([f"`{name}`", *(f"{figure.value:z.3f}".replace("-", "−") if figure else "–" for figure in found)])
+    return table(["", *columns], rows)
 
 
-def checkpoints(arms: dict[str, Arm]) -> str:
-    columns = [
-        (f"`{name}`, update {entry['step']}" if i else "Untrained", arm, i)
-        for number, (name, arm) in enumerate(arms.items())
-        for i, entry in enumerate(next(iter(arm.values()))["diagnosis"])
-        if i or not number
-    ]
-    rows = [[f"`{name}`", *(cell(diagnosed(arm, name, i), interval=False) for _, arm, i in columns)] for name in PROBED]
-    return table(["", *(title for title, _, _ in columns)], rows if arms else [])
+def choices(results: Path) -> str:
+    chosen = {TITLES[arm]: plan.chosen(arm, results) for arm, (_, options) in plan.ARMS.items() if options}
+    words = {title: command.split()[-1] for title, command in chosen.items() if command}
+    shares = {"{few_others}": "a quarter as many", "{more_others}": "half as many"}
+    return "; ".join(f"{title}: {shares.get(word, f'λ = {word}')}" for title, word in words.items())
 
 
-def seed_count(arm: Arm) -> str:
-    return f"{len(arm)} seed" + "s" * (len(arm) != 1)
+def from_scratch(results: Path) -> str:
+    """The results that lie in no environment's folder. There, each arm trained the raw model."""
 
+    def mean_of(result: Any, group: str, key: str) -> str:
+        values = [row[key] for row in (result[group] or {}).get("held_out", ()) if key in row]
+        return f"{fmean(values):.2f}" if values else "–"
 
-def headline(arms: dict[str, Arm]) -> str:
-    lines = []
-    for title, name in ("Plain SFT", "sft"), ("The paper's floor loss", "floor"), ("Our decisive margin", "decisive"):
-        old, right, score = (cell(level(arms[name], measure)) for measure in (OLD, RIGHT, SCORE))
-        lines.append(f"- **{title}** ({seed_count(arms[name])}): old action {old}, right {right}, games won {score}.")
-    return "\n".join(lines)
-
-
-def follow_up(sft: Arm, decisive: Arm) -> str:
-    sft, decisive = findings.shared(sft, decisive)
-    return (
-        f"With the demonstrations of cooling repeated, plain SFT wins {cell(level(sft, SCORE))} of the games, and the "
-        f"decisive margin {cell(level(decisive, SCORE))} ({seed_count(sft)})."
+    arms = defaultdict(list)
+    for path in sorted(results.glob("*.json")):
+        result = json.loads(path.read_text())
+        arms[result["run"]["arm"]].append(result)
+    columns = {"P(old)": ("pairs", "old"), "P(right)": ("pairs", "right"), "Cool games won": ("games", "score")}
+    rows = (
+        [f"`{name}`", *(", ".join(mean_of(result, *column) for result in arm) for column in columns.values())]
+        for name, arm in arms.items()
     )
+    return table(["By seed", *columns], rows)
 
 
-def spent(results: Sequence[Any], missing: Sequence[str]) -> str:
-    machines = {"{device}, {threads} threads, {dtype}, torch {torch}".format(**result["machine"]) for result in results}
-    hours, left = sum(result["seconds"] for result in results) / 3600, ", ".join(f"`{name}`" for name in missing)
-    return (
-        f"{len(results)} runs took {hours:.1f} hours on {'; '.join(sorted(machines))}."
-        + f"\nNot run: {left}." * bool(left)
+def machines(arms: dict[str, Arm]) -> str:
+    used = (result["machine"] for arm in arms.values() for result in arm.values())
+    return "; ".join(sorted({"{device}, {threads} threads, {dtype}, torch {torch}".format(**one) for one in used}))
+
+
+def tables(results: Path) -> dict[str, str]:
+    arms = read(results)
+    claims = (
+        [claim.paper, claim.measure, cell(claim.figure, signed="minus" in claim.measure), claim.verdict]
+        for claim in findings.claims(arms)
+        if claim.figure and claim.figure.seeds[1:]
     )
-
-
-def tables(arms: dict[str, Arm], missing: Sequence[str]) -> dict[str, str]:
-    def named(*patterns: str) -> dict[str, Arm]:
-        return {name: arm for pattern in patterns for name, arm in arms.items() if re.fullmatch(pattern, name)}
-
-    everything, compared = defaultdict(dict, arms), named(*COMPARED)
-    claims = [
-        [c.paper, c.measure, cell(c.figure), len(c.figure.seeds) if c.figure else 0, f"*{c.verdict}*"]
-        for c in findings.claims(everything)
-    ]
-    first = {name: {0: arm[0]} for name, arm in named("sft", "floor.*", "decisive.*").items() if 0 in arm}
+    elsewhere = {
+        f"{env}: {title}": arm for env in ("ScienceWorld", "WebShop") for title, arm in titled(arms, env).items()
+    }
+    headline = titled(arms, "alfworld", ["generalist", "sft", "paper", "relabel"])
     return {
-        "headline": headline(everything),
-        "follow_up": follow_up(everything["repeated-sft"], everything["repeated-decisive"]),
-        "claims": table(["The paper", "Our measure", "Our figure", "Seeds", ""], claims),
-        "setting": levels(named("setting-.*"), MAIN | GAMES),
-        "tuning": levels(named("tune-.*"), MAIN | SEEN),
-        "main": seeds(compared),
-        "changes": changes(everything["sft"], named(*COMPARED[1:]), MAIN | GAMES),
-        "controls": levels(compared, SEEN | GAMES),
-        "instead": levels(compared | named("repeated-.*"), INSTEAD),
-        "repeated": levels(named("repeated-.*"), MAIN | SEEN | GAMES),
-        "repeated_changes": changes(
-            everything["repeated-sft"], named("repeated-(?!sft).*"), MAIN | GAMES, "repeated-sft"
-        ),
-        "checkpoints": checkpoints(named("sft", "floor")),
-        "grpo": levels(named("grpo-.*"), MAIN | GAMES),
-        "variants": levels(first if named("(floor|decisive)-.*") else {}, MAIN | SEEN),
-        "thoughts": levels(named("thoughts-.*"), MAIN | GAMES),
-        "environments": levels(named("scienceworld-.*", "webshop-.*"), MAIN | GAMES),
-        "spent": spent([result for arm in arms.values() for result in arm.values()], missing),
+        "headline": levels(headline, {"Heat games won": TUNED_WON, "Cool games won": WON}),
+        "alfworld": levels(titled(arms, "alfworld"), ALFWORLD | UNNAMED),
+        "aim": aim(arms),
+        "training": training(arms),
+        "elsewhere": levels(elsewhere, ELSEWHERE),
+        "claims": table(["The paper", "Our measure", "Our figure", "Verdict"], claims),
+        "choices": choices(results),
+        "machines": machines(arms),
+        "from_scratch": from_scratch(results),
     }
 
 
 def main_plot(arms: dict[str, Arm], path: Path) -> None:
-    figure, both = panels(1, 2, 3)
-    names = [name for name in COMPARED if name in arms]
-    titles = "P(old action): to heat it", "P(right action): to cool it"
-    for panel, title, measure, colour in zip(both, titles, MAIN.values(), ("C3", "C0"), strict=True):
-        for row, name in enumerate(names):
-            values = [findings.mean(measure, result) for result in arms[name].values()]
-            panel.barh(row, fmean(values), 0.6, color=colour, alpha=0.35)
-            panel.plot(values, [row] * len(values), "o", color=colour, clip_on=False)
-        panel.set(xlim=(0, 1), yticks=range(len(names)), yticklabels=names, title=title)
+    figure, three = panels(1, 3, 1.2 + 0.28 * len(arms))
+    measures = {"Heat: tuned on": TUNED_WON, "Cool: named by swaps": WON, "Clean: not named": UNNAMED_WON}
+    for panel, (title, measure) in zip(three, measures.items(), strict=True):
+        for row, arm in enumerate(arms.values()):
+            if found := level(arm, measure):
+                colour, count = "C0" if row else "0.4", len(found.seeds)
+                panel.barh(row, found.value, 0.7, color=colour, alpha=0.3)
+                heights = [row + 0.1 * (seed - (count - 1) / 2) for seed in range(count)]  # so that equal ones show
+                panel.plot(found.seeds, heights, "o", color=colour, markersize=3.5, clip_on=False)
+        labels = [name.replace("`", "") if panel is three[0] else "" for name in arms]
+        panel.set(xlim=(0, 1), yticks=range(len(arms)), yticklabels=labels, title=title)
         panel.invert_yaxis()
-    figure.supxlabel("Holding an object, and told to cool it. A dot is one seed, and a bar their mean.", fontsize=10)
+    figure.supxlabel("Share of games won in new rooms. A dot is one seed, and a bar their mean.", fontsize=10)
     figure.savefig(path, dpi=110)
 
 
@@ -170,16 +179,19 @@ def toy_plot(path: Path) -> None:
 
 
 def filled(page: str, found: dict[str, str]) -> str:
-    return re.sub(
-        r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{found[m[1]]}\n<!-- end -->", page
-    )
+    """A block whose name is unknown stays as it is."""
+
+    def block(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n{found[match[1]]}\n<!-- end -->" if found.get(match[1]) else match[0]
+
+    return re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", block, page)
 
 
-def write(arms: dict[str, Arm], missing: Sequence[str], page: Path, *quoting: Path) -> None:
+def write(results: Path, page: Path, *quoting: Path) -> None:
     """Bring a page and those that quote it up to date, or start one with every table. The plots go beside it."""
-    found = tables(arms, missing)
+    found = tables(results)
     blank = "".join(f"## {name}\n\n<!-- {name} -->\n<!-- end -->\n\n" for name in found)
     for path in page, *quoting:
         write_whole(path, filled(path.read_text(encoding="utf-8") if path.exists() else blank, found))
-    main_plot(arms, page.with_suffix(".png"))
+    main_plot(titled(read(results), "alfworld"), page.with_suffix(".png"))
     toy_plot(page.with_name("toy.png"))

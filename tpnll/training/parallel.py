@@ -140,12 +140,6 @@ class Model:
             self.scorer.tokens += len(tokens)
             stem.backward()
 
-    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights, gathered one at a time. Every rank must run through them."""
-        for name, weight in self.network.named_parameters():
-            if weight.requires_grad:
-                yield name, whole(weight.detach())
-
     def save(self, folder: Path) -> None:
         """As `from_pretrained` or peft opens it. Every rank takes part, and the first one writes."""
         saved = ((name, w) for name, w in self.network.named_parameters() if w.requires_grad or not self.lora_rank)

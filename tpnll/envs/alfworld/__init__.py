@@ -48,13 +48,15 @@ class Env:
         speed_up()
         return need("alfworld.agents.environment.alfred_tw_env", "alfworld").AlfredDemangler(pddl.PddlEnv())
 
-    def reset(self, game: Game) -> Observation:
+    def game_file(self, game: Game) -> dict[str, Any]:
         if generated := re.fullmatch(r"generated/(\w+)/(\d+)", game.id):
-            file = game_file(generate(generated[1], int(generated[2])))
-        elif self.official:
-            file = read_game(self.official / game.id / "game.tw-pddl")
-        else:
+            return game_file(generate(generated[1], int(generated[2])))
+        if not self.official:
             raise UserError(f"{game.id} is not a generated game; set ALFWORLD_DATA to the folder of official games.")
+        return read_game(self.official / game.id / "game.tw-pddl")
+
+    def reset(self, game: Game) -> Observation:
+        file = self.game_file(game)
         need("mementos.core", "alfworld")._memento_cache.clear()  # or the engine keeps the facts of every game for ever
         argv = sys.argv  # the planner overwrites it
         try:

@@ -17,7 +17,6 @@ from tpnll.envs.webshop.products import DOWNLOAD, Product, Search, read_products
 
 HELD_OUT = ("electronics", "grocery")
 TEST_SHARE = 0.2
-PAGE_SIZE = 10
 SEP = " [SEP] "
 RECEIPT = (
     "Thank you for shopping with us!|Your code:|None|(Paste it in your MTurk interface.)|Purchased|asin|{asin}|options|"
@@ -40,6 +39,7 @@ class Env:
         "The actions are search[words] and click[label]; click[buy now] ends the episode."
     )
     max_steps = 15
+    page_size = 10
 
     def __init__(self) -> None:
         if not (folder := os.environ.get("WEBSHOP_DATA")):
@@ -118,7 +118,7 @@ class Env:
         if self.hits is None:
             return ["WebShop", "Instruction:", self.task, "Search"], ["search"]
         if not self.item:
-            shown = self.hits[(self.page - 1) * PAGE_SIZE : self.page * PAGE_SIZE]
+            shown = self.hits[(self.page - 1) * self.page_size : self.page * self.page_size]
             buttons = ["< Prev", "Next >"] if self.page > 1 else ["Next >"]
             fields = [f"Page {self.page} (Total results: {len(self.hits)})", *buttons]
             fields += [field for hit in shown for field in (hit.asin, hit.title, hit.price_tag)]
