@@ -48,7 +48,7 @@ ARMS = {
 KEPT, SPLITS, SAMPLE = ("sft", "floor"), ("test", "ood"), 64
 SCIENCEWORLD_HELD_OUT = re.compile(  # words that only the tasks of its `ood` have
     r"change the state of matter of|part-way done|a\(n\) plant\.|from seed|The plants are located|life span, then"
-    r"|(melting point of|determine if|trait in the) unknown|planes \(unknown material"
+    r"|(melting point of( \w+)?|determine if|trait in the) unknown|planes \(unknown material"
 )
 
 
