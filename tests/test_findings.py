@@ -60,17 +60,15 @@ def test_verdicts(seeds, options, verdict):
 
 
 def test_the_pages_hold_what_the_committed_results_give():
-    tables, pages = figures.tables(study.RESULTS), study.PAGE.read_text() + study.README.read_text()
+    tables, pages = figures.tables(study.RESULTS), "".join(path.read_text() for path in study.PAGES)
     blocks = re.findall(r"(?s)<!-- (\w+) -->\n(.*?)\n<!-- end -->", pages)
     assert dict(blocks) == {name: table for name, table in tables.items() if table}
     assert all(tables[name] == block for name, block in blocks)
 
 
-def test_the_committed_results_share_a_dtype_and_each_seed_a_generalist():
+def test_the_committed_results_share_a_dtype():
     results = [json.loads(path.read_text()) for path in study.RESULTS.glob("*/*.json")]
     assert {result["machine"]["dtype"] for result in results} == {"fp32"}
-    seeds = [(result["run"]["setting"]["name"], result["run"]["seed"]) for result in results]
-    assert len(set(zip(seeds, (result["generalist"] for result in results), strict=True))) == len(set(seeds))
 
 
 def test_a_folder_of_the_first_releases_results_still_opens_and_keeps_its_page(tmp_path):

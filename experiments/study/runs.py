@@ -1,7 +1,7 @@
 """The study: train, measure and diagnose whatever has no result yet, and write the tables and plots.
 
     python -m experiments.study                   # run it again to go on
-    python -m experiments.study --only 'floor-*'
+    python -m experiments.study --only 'alfworld/floor-*'
     python -m experiments.study --tables-only
 
 plan.py has the runs. A run's result is one small JSON file, and its checkpoints can be deleted after that.
@@ -31,7 +31,7 @@ from tpnll.lm.prompts import Prompting
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-RESULTS, PAGE, README = HERE / "results", ROOT / "docs/results.md", ROOT / "README.md"
+RESULTS, PAGES = HERE / "results", [ROOT / "docs/results.md", ROOT / "docs/study.md", ROOT / "README.md"]
 KEPT_METRICS = "sft", "active", "labels", "success", "swapped", "flat_groups", "tokens", "seconds"
 
 
@@ -65,20 +65,11 @@ class Study:
         folder = self.work / run.name
         words = [getattr(materials, word[1:-1]) if word[0] == "{" else word for word in run.command.split()]
         start = self.settings.model if run.arm == GENERALIST else self.generalist(run, materials)
-        shared = [
-            "--model",
-            start,
-            "--seed",
-            run.seed,
-            "--out",
-            folder,
-            "--resume",
-            *shlex.split(self.settings.train_flags),
-        ]
+        shared = ["--model", start, "--seed", run.seed, "--out", folder, "--resume"]
         saving = [] if diagnoses(run) else ["--save-every", 1000]  # by default, a run also saves halfway
         launcher = shlex.split(self.settings.launcher) or [sys.executable]
         if not (done := folder / "trained").exists():
-            call(*launcher, "-m", words[0], *saving, *shared, *words[1:])
+            call(*launcher, "-m", words[0], *saving, *shared, *shlex.split(self.settings.train_flags), *words[1:])
             done.touch()
         return folder
 
@@ -142,6 +133,6 @@ def main(settings: Settings) -> None:
                 rounded = json.loads(json.dumps(study.result(run)), parse_float=lambda x: float(f"{float(x):.4g}"))
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_whole(path, json.dumps(rounded, sort_keys=True, separators=(",", ":")) + "\n")
-    pages = [results / PAGE.name] if settings.results else [PAGE, README]
+    pages = [results / "results.md"] if settings.results else PAGES
     figures.write(results, *pages)
     say(f"Tables: {pages[0]}")
