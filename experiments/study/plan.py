@@ -100,7 +100,7 @@ def runs(results: Path) -> Iterator[Run]:
     """In the order of their importance. Those that wait on a choice come only once its results are in."""
     yield generalist(ALFWORLD, DEVELOPMENT_SEED)
     for arm, (_, options) in ARMS.items():
-        if options or arm in ("sft", "grpo-k0"):  # those two show whether the sizes bring out the fault
+        if options or arm == "sft":  # which shows whether the sizes bring out the fault
             yield from tries(ALFWORLD, arm)
     yield from comparison(ALFWORLD, OBJECTIVES, range(5), results)
     yield from comparison(ALFWORLD, BASELINES, range(2, 5), results)
