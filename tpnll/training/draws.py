@@ -69,7 +69,7 @@ def _operation_stems(action: str) -> set[str]:
 
 
 def exercised(draws: Iterable[Draw]) -> list[str]:
-    """The share of the swaps by kind and by slot. An objective protects only these contrasts, so a gap is warned of."""
+    """The share of the swaps by kind and by slot. An objective trains only these contrasts, so a gap is warned of."""
     swaps = [swap for draw in draws if (swap := with_description(draw).swap)]
     kinds, lines = Counter(swap.kind for swap in swaps), []
     for kind, count in kinds.most_common():
