@@ -1,7 +1,7 @@
 """Short ScienceWorld games that end at the first focus. The tuned type finds an animal, the named one a lifeless thing.
 
-The longest-lived against the shortest-lived animal would be a closer pair, but a generalist of this size chooses the same
-animal for both, and so has nothing to forget.
+The longest-lived against the shortest-lived animal would be a closer pair, but a generalist of this size chooses the
+same animal for both, and so has nothing to forget.
 """
 
 import random
