@@ -135,7 +135,7 @@ def tables(results: Path) -> dict[str, str]:
     elsewhere = {
         f"{env}: {title}": arm for env in ("ScienceWorld", "WebShop") for title, arm in titled(arms, env).items()
     }
-    headline = titled(arms, "alfworld", ["generalist", "sft", "paper", "relabel"])
+    headline = titled(arms, "alfworld", ["generalist", "sft", "paper", "margin", "relabel"])
     return {
         "headline": levels(headline, {"Heat games won": TUNED_WON, "Cool games won": WON}),
         "alfworld": levels(titled(arms, "alfworld"), ALFWORLD | UNNAMED),
