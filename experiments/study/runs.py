@@ -120,7 +120,8 @@ def machine() -> dict[str, Any]:
 def main(settings: Settings) -> None:
     results = Path(settings.results or RESULTS)
     results.mkdir(parents=True, exist_ok=True)
-    for path in [] if settings.tables_only else sorted(results.glob("*/*.json")):
+    planned = [] if settings.tables_only else [results / f"{run.name}.json" for run in plan.runs(results)]
+    for path in filter(Path.exists, planned):
         made = json.loads(path.read_text())["run"]
         if (made["model"], made["train_flags"]) != (settings.model, settings.train_flags):
             raise UserError(f"{path} is of another --model or other --train-flags. Give --results a new folder.")
