@@ -55,13 +55,14 @@ def test_an_agent_that_exits_passes_no_gate(gate, agent, source):
 
 
 HANGS = """
-import os, signal, time
-calls = []
+import itertools, os, signal, time
+calls = itertools.count(1)
 def reply(*_):
-    calls.append(1)
-    if len(calls) == {interrupt}:
+    call = next(calls)
+    if call == {interrupt}:
+        time.sleep(1)  # Python misses a signal that comes just as the main thread starts to wait
         os.kill(os.getpid(), signal.SIGINT)
-    return time.sleep(600) if len(calls) > 1 else "Fine."
+    return time.sleep(600) if call > 1 else "Fine."
 """
 
 
