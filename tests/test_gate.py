@@ -60,7 +60,7 @@ calls = itertools.count(1)
 def reply(*_):
     call = next(calls)
     if call == {interrupt}:
-        time.sleep(1)  # Python misses a signal that comes just as the main thread starts to wait
+        time.sleep(1)  # Python can miss a signal that comes just as the main thread starts to wait
         os.kill(os.getpid(), signal.SIGINT)
     return time.sleep(600) if call > 1 else "Fine."
 """
