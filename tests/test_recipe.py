@@ -47,6 +47,15 @@ def test_a_dry_run_lists_the_runs_and_prepares_only_the_trained_types(settings, 
     assert pool == ["put a cool egg in shelf.", "put two mug in shelf."]
 
 
+@pytest.mark.parametrize("folder", ["", "~/.cache/alfworld"], ids=["unset", "as importing alfworld sets it"])
+def test_no_run_starts_without_the_official_games(settings, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ALFWORLD_DATA", folder)
+    monkeypatch.setattr(recipe, "make", lambda *_: pytest.fail("a run has started"))
+    with pytest.raises(UserError, match="official games"):
+        recipe.main(settings)
+
+
 def test_runs_compute_the_budgeted_tokens_keep_few_weights_and_are_not_made_twice(settings, tmp_path, monkeypatch):
     work, calls = tmp_path / "work", []
     monkeypatch.setattr(recipe, "call", lambda *words: calls.append(in_process(*words, *short(words))))
@@ -54,8 +63,6 @@ def test_runs_compute_the_budgeted_tokens_keep_few_weights_and_are_not_made_twic
     def short(words):
         return ["--episode-steps", 1, "--workers", 1] if "tpnll.play" in words else []
 
-    with pytest.raises(UserError, match="ALFWORLD_DATA"):
-        recipe.main(settings)
     recipe.prepare("alfworld", settings.alfworld, work / "alfworld")
     runs = [recipe.Run("alfworld", "sft", 0), recipe.Run("alfworld", "augment", 0)]
     for run in runs * 2:

@@ -8,7 +8,6 @@ and `ood`. Only the first seed's SFT and floor keep their last weights, for the 
 """
 
 import json
-import os
 import random
 import re
 import shlex
@@ -29,6 +28,7 @@ from tpnll.cli import UserError, flag, launch, say
 from tpnll.data.episodes import Episode, Message, find_action, thinking
 from tpnll.data.trajectories import read_episodes
 from tpnll.envs import BUILT_IN
+from tpnll.envs.alfworld import official_folder
 from tpnll.envs.alfworld.games import KINDS
 from tpnll.envs.rollouts import REPLY_FORMAT
 from tpnll.files import write_whole
@@ -187,7 +187,7 @@ def main(settings: Settings) -> None:
         raise UserError(
             "Give the demonstrations of --alfworld, --scienceworld or --webshop. --help says where they are."
         )
-    if settings.alfworld and not (settings.dry_run or os.environ.get("ALFWORLD_DATA")):
+    if settings.alfworld and not (settings.dry_run or official_folder()):
         raise UserError("The demonstrations are of the official games. Run `alfworld-download`, and set ALFWORLD_DATA.")
     for env, path in files.items():
         prepare(env, path, work / env)
