@@ -34,7 +34,7 @@ def test_the_interval_of_a_win_rate_covers_the_truth_when_seeds_and_worlds_both_
 
 
 def test_seeds_that_lose_every_game_leave_wilsons_bound():
-    assert figures.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 [0.00, 0.05]"
+    assert figures.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 ±0.05"
 
 
 def test_a_change_takes_only_the_seeds_that_both_have():

@@ -47,14 +47,12 @@ def read(results: Path) -> dict[str, Arm]:
 
 
 def cell(figure: Figure | None, signed: bool = False) -> str:
-    """An interval ends where a share, or a difference of shares, does."""
     if not figure:
         return "–"
-    low, high = figure.interval()
-    digits = 3 if max(abs(low), abs(high)) < 0.03 else 2
-    bounded = figure.value, max(low, -1 if signed else 0), min(high, 1)
-    value, least, most = (f"{x:{'+' * signed}z.{digits}f}".replace("-", "−") for x in bounded)
-    return f"{value} [{least}, {most}]" if figure.seeds[1:] else value
+    half = figure.interval()[1] - figure.value
+    digits = 3 if signed and abs(figure.value) + half < 0.03 else 2  # shares of attention change by thousandths
+    value = f"{figure.value:{'+' * signed}z.{digits}f}".replace("-", "−")
+    return f"{value} ±{half:.{digits}f}" if figure.seeds[1:] else value
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -72,9 +70,9 @@ def levels(arms: dict[str, Arm], measures: dict[str, Measure]) -> str:
 
 
 def aim(arms: dict[str, Arm]) -> str:
-    """Each arm against its own generalist."""
+    """Each objective against its own generalist."""
     generalist, rows = arms["alfworld/generalist"], []
-    for title, arm in titled(arms, "alfworld", [*plan.OBJECTIVES, *plan.BASELINES]).items():
+    for title, arm in titled(arms, "alfworld", plan.OBJECTIVES).items():
         kept = []
         for seed in sorted(arm.keys() & generalist.keys()):
             now, before = WON(arm[seed]), WON(generalist[seed])
