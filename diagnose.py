@@ -708,6 +708,8 @@ def main(settings: Settings) -> int:
         with ranks.together():
             if ranks.RANK == 0 and not settings.dry_run:
                 stack.enter_context(locked(report.created(out)))
+                if baseline:
+                    baseline.keep(out)
         entries = diagnose(everyone, sample, baseline, folders, out, settings)
 
     # The gate, on each run's last checkpoint.

@@ -251,3 +251,9 @@ def test_intervals_resample_episodes_and_not_steps():
 def test_outcomes_that_all_agree_leave_a_difference_in_doubt(first, second, low, high):
     paired = difference([[first]] * 100, [[second]] * 100)  # Wilson's interval for 0 of 100 ends at 0.037
     assert (paired["low"], paired["high"]) == pytest.approx((low, high), abs=1e-4)
+
+
+def test_a_difference_is_no_surer_than_its_smaller_side():
+    few = [[1]] * 10 + [[]] * 90
+    paired = difference([[0]] * 100, few)
+    assert paired["n"] == 10 and paired["low"] <= estimate(few)["low"]

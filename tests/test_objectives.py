@@ -1,6 +1,7 @@
 """The margin and relabel objectives, their teacher, and the way from a report to training and back."""
 
 import json
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -249,6 +250,29 @@ def test_what_a_replacement_changes_outside_the_grammars(tmp_path, replacement, 
     episode = read_episodes(write_records(tmp_path / "log.jsonl", travel_log()))[0]
     swap = with_description(Draw(episode, replacement)).swap
     assert (swap.kind, swap.changed, swap.decisive) == expected
+
+
+def restarts(folder, other_service):
+    """Flags for a log whose agent looks a service up and restarts it, with swaps that ask to stop one."""
+    records, pairs = [], []
+    for service in "billing", "search", "mail":
+        task = f"Please restart {service} for the night shift."
+        turns = task, "ping host", "Up.", f"status {service}", "It is slow.", f"restart {service}"
+        roles = ["user", "assistant"] * 3
+        records.append({"messages": [{"role": r, "content": text} for r, text in zip(roles, turns, strict=True)]})
+        pairs.append({"task": task, "replacement": f"Please stop {other_service or service} for the night shift."})
+    data, pairs = write_records(folder / "log.jsonl", records), write_records(folder / "pairs.jsonl", pairs)
+    return f"--data {data} --pairs {pairs}"
+
+
+@pytest.mark.parametrize(("other_service", "swapped"), [(None, "restart"), ("payroll", "status")])
+def test_the_dry_run_shows_the_swapped_step_and_warns_if_a_value_hides_the_verb(
+    model, tmp_path, capsys, other_service, swapped
+):
+    sft(f"--model {model} {restarts(tmp_path, other_service)} --objective margin --dry-run")
+    shown = capsys.readouterr()
+    assert re.findall(r"\n⟦(\w+)", shown.out) == [swapped] * 3
+    assert ("100% of the intent swaps change a value as well" in shown.err) == bool(other_service)
 
 
 def test_the_dry_run_warns_only_when_no_swap_changes_the_operation(model, tmp_path, capsys):

@@ -176,6 +176,13 @@ def test_the_sample_seeks_a_verdict_and_cannot_tell_names_its_cause(
     assert ("cannot reach a verdict" in before_asking) == is_foreseen and "swaps in the sample" in before_asking
 
 
+def test_a_baseline_that_the_new_report_replaces_is_kept(tmp_path, capsys):
+    _, old = run(tmp_path, "--agent", GOOD, "--data", SUPPORT, "--limit", 4)
+    _, new = run(tmp_path, "--agent", HASTY, "--data", SUPPORT, "--baseline", tmp_path)
+    assert json.loads((tmp_path / "baseline.json").read_text()) == old != new
+    assert "baseline.json" in capsys.readouterr().err
+
+
 def test_versions_go_side_by_side_and_a_baseline_gives_the_same_paired_change(tmp_path):
     _, both = run(tmp_path / "both", "--agent", GOOD, "--agent", HASTY, "--data", SUPPORT, "--limit", 44, "--seed", 3)
     assert [entry["verdict"] for entry in both["checkpoints"]] == ["reads its task", "ignores its task"]

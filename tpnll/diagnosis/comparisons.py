@@ -1,5 +1,6 @@
 """Paired differences: between the agents of one diagnosis, and from an earlier report on the same probes."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,12 @@ class Baseline:
                 f"--baseline {file} lacks the probes and values that a paired change needs ({error!r}). "
                 "Diagnose the earlier agent again, and give that report."
             ) from error
+
+    def keep(self, out: Path) -> None:
+        """Copy it aside, if the new report in `out` will take its place."""
+        if Path(self.path).resolve() == (out / "report.json").resolve():
+            kept = shutil.copyfile(self.path, out / "baseline.json")
+            warn(f"The new report replaces --baseline. To compare with that one again, give --baseline {kept}.")
 
     def sample(self, episodes: Sequence[Episode]) -> Sample:
         """The earlier report's episodes and probes, in its order."""

@@ -84,6 +84,12 @@ def exercised(draws: Iterable[Draw]) -> list[str]:
         warn(f"No swap {changes} the operation. Without one, the model may still forget the other verbs. {advice}")
     if swaps and all(swap.changed == "verb" for swap in swaps):
         warn(f"No swap changes a value. Without one, the model may still stop reading names and numbers. {advice}")
+    mixed = sum(swap.changed.startswith("verb + ") for swap in swaps)
+    if 2 * mixed > kinds["intent"]:
+        warn(
+            f"{mixed / kinds['intent']:.0%} of the intent swaps change a value as well, so the model can tell them "
+            "apart without reading the verb. Give --pairs whose two tasks differ in the verb alone."
+        )
     return lines
 
 

@@ -33,7 +33,7 @@ def preview(
     shown: list[tuple[Draw, Example]] = []
     for batch in sample:
         tokenized = [examples(draw, source, span, counts) for draw in batch]
-        shown += [(draw, steps[:2][-1]) for draw, steps in zip(batch, tokenized, strict=True) if steps]
+        shown += [(draw, _telling_step(draw, steps)) for draw, steps in zip(batch, tokenized, strict=True) if steps]
         steps, trees = [step for episode in tokenized for step in episode], micro_batches(tokenized, budget)
         tokens.update(shared=sum(map(size, trees)) - (len(trees) - 1) * len(stem_of(steps)))
         tokens.update(separate=sum(len(sequence) for step in steps for sequence in step.sequences()))
@@ -58,6 +58,11 @@ def preview(
     lines += [_marked(draw, step, source, span) for draw, step in shown[:3]]
     print(printable("\n".join(lines)))
     return draws, scale
+
+
+def _telling_step(draw: Draw, steps: list[Example]) -> Example:
+    """The one that is swapped, or else the second, which is the first with a history."""
+    return next((step for step in steps if step.step == draw.only), steps[:2][-1])
 
 
 def _marked(draw: Draw, step: Example, source: Source, span: str) -> str:
