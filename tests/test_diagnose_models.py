@@ -256,4 +256,4 @@ def test_outcomes_that_all_agree_leave_a_difference_in_doubt(first, second, low,
 def test_a_difference_is_no_surer_than_its_smaller_side():
     few = [[1]] * 10 + [[]] * 90
     paired = difference([[0]] * 100, few)
-    assert paired["n"] == 10 and paired["low"] <= estimate(few)["low"]
+    assert paired["n"] == 100 and paired["low"] <= estimate(few)["low"]

@@ -26,19 +26,19 @@ def estimate(episodes: Sequence[Sequence[float]], is_rate: bool = True) -> dict[
 
 
 def difference(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> dict[str, Any]:
-    """The second mean less the first, with episodes resampled in pairs. `n` counts those of the side with fewer."""
+    """The second mean less the first, over the same episodes, which are resampled in pairs. `n` counts episodes."""
     totals = np.array([(sum(a), len(a), sum(b), len(b)) for a, b in zip(first, second, strict=True) if a or b])
-    n = min(sum(1 for values in side if values) for side in (first, second))
-    if not n:
+    fewest = min(sum(1 for values in side if values) for side in (first, second))
+    if not fewest:
         return estimate([])
     sums = np.vstack([totals.sum(0), _resampled(totals)])
     sums = sums[sums[:, 1::2].all(1)]
     gaps = sums[:, 2] / sums[:, 3] - sums[:, 0] / sums[:, 1]
     low, high = np.quantile(gaps, [0.025, 0.975])
     if low == high and all(value in (0, 1) for values in (*first, *second) for value in values):
-        unseen = Z**2 / (n + Z**2)  # Wilson's bound on the share of episodes that would have gone otherwise
+        unseen = Z**2 / (fewest + Z**2)  # Wilson's bound on the share of episodes that would have gone otherwise
         low, high = low - unseen * (1 + low), high + unseen * (1 - high)
-    return {"value": float(gaps[0]), "low": float(low), "high": float(high), "n": n}
+    return {"value": float(gaps[0]), "low": float(low), "high": float(high), "n": len(totals)}
 
 
 def _resampled(totals: np.ndarray) -> np.ndarray:
