@@ -107,6 +107,9 @@ def test_perturb_writes_the_released_swaps_and_probes(release, scripts):
 @pytest.mark.parametrize("out", ["diagnosis", "anew"])
 def test_the_probe_file_gives_the_released_report_with_its_stored_answers_or_without(release, scripts, out):
     expected = json.loads((release.folder / "diagnosis/report.json").read_text())
+    # One side of these has a single episode. The release took Wilson's bound for all five, which is too narrow.
+    for name in "consistency", "decisive_accuracy":
+        expected["differences"][0][name] |= {"low": -0.79346, "high": 0.79346}
     printed = release.run("diagnose", f"--out {out} {'--reuse' if scripts == ROOT else ''}", scripts)
     assert ("To ask: 0 requests" in printed) == (out == "diagnosis")
     assert_holds(json.loads((release.folder / out / "report.json").read_text()), expected)
