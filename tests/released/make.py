@@ -1,10 +1,12 @@
-"""Pack a release's programs, and small files that it stored, for test_released.py.
+"""Pack small files that a release stored, for test_released.py.
 
-    python tests/released/make.py CHECKOUT_OF_THE_RELEASE tests/released/format-N.tar.xz
+    python tests/released/make.py CHECKOUT_OF_THE_RELEASE tests/released/COMMIT.tar.xz
 
-The archive is made once for each release and never changed. Its models are random, with a few thousand weights.
+It uses the release's own code and test helpers. The archive is made once for each release and never changed.
+Its models are random, with a few thousand weights.
 """
 
+import json
 import os
 import shutil
 import signal
@@ -18,69 +20,92 @@ release, archive = (Path(argument).resolve() for argument in sys.argv[1:3])
 sys.path[:0] = [str(release), str(release / "tests")]
 
 import jobs  # noqa: E402
+import scripted  # noqa: E402
 import tiny  # noqa: E402
-from tpnll.parallel import Optimizer  # noqa: E402
+import tooled  # noqa: E402
+import torch  # noqa: E402
 
+SFT = "train_sft.py --max-steps 4 --lr 1e-2 --lam 1"
 COMMANDS = {
-    "sft": "train_sft.py --model model --ref ref --data data.jsonl --lam 1 --max-steps 4 --holdout 1 --lr 1e-2",
-    "lora": "train_sft.py --model model --data data.jsonl --lam 0 --max-steps 4 --lora-rank 2 --lr 1e-2",
+    "sft": f"{SFT} --model model --ref ref --data data.jsonl:2 --data kitchen.jsonl --holdout 1 --neighbours-by slot",
+    "margin": f"{SFT} --model tooled --data travel.jsonl --objective margin --lora-rank 2",
+    "relabel": f"{SFT} --model model --data kitchen.jsonl --objective relabel --pool pool.txt --teacher scripted",
+    "probed": f"{SFT} --model tooled --data support.jsonl --objective relabel --probes support-probes.jsonl",
     "grpo": "train_grpo.py --model terse --env lottery.py --workers 2 --group-size 3 --k 60 --max-steps 4 "
     "--max-new-tokens 6 --eval-episodes 1 --lr 2e-3 --temperature 2",
     "play": "play.py --env examples/doors.py --policy expert --workers 1",
-    "loop": "loop.py",
     "perturb": "perturb.py data.jsonl",
     "diagnose": "diagnose.py model --agent agent.py --data data.jsonl --probes probes.jsonl --max-new-tokens 3",
+    "baseline": "diagnose.py --agent examples/hasty_agent.py --data examples/support.jsonl",
 }
 AGENT = 'def reply(messages, tools):\n    return "<action>go to table 1</action>"\n'
-LOOP = """
-import json, runpy, sys, torch, tpnll.kernels.scorer, tpnll.perturb, tpnll.train_sft
-from transformers import AutoModelForCausalLM, AutoTokenizer
-sys.modules |= {"floor": tpnll.train_sft, "scoring.scorer": tpnll.kernels.scorer, "perturb": tpnll.perturb}
-model, reference = (AutoModelForCausalLM.from_pretrained(name) for name in ("model", "ref"))
-batch = [(row["messages"], row["task"]) for row in map(json.loads, open("swaps.jsonl"))]
-pool, optimizer = tpnll.perturb.Pool(task for _, task in batch), torch.optim.SGD(model.parameters(), 0.1)
-train = runpy.run_path("examples/own_loop.py")["train"]
-losses = train(model, reference, AutoTokenizer.from_pretrained("model"), optimizer, [batch] * 2, pool, 1)
-print(json.dumps({"losses": list(losses)}))
-"""
 
 
 def output(command):
     environment = os.environ | {"PYTHONPATH": str(release), "TPNLL_CACHE": "cache"}
-    return subprocess.check_output([sys.executable, *command.split()], env=environment)
+    script, *flags = command.split()
+    return subprocess.check_output([sys.executable, release / script, *flags], env=environment)
 
 
-def make(folder):
-    for script in release.glob("*.py"):
-        shutil.copy(script, folder)
-    shutil.copytree(release / "examples", "examples")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    tiny.save_tiny("model", seed=0, initializer_range=1.0, **sizes)
-    tiny.save_tiny("ref", seed=1, initializer_range=1.0, **sizes)
-    tiny.ARCHITECTURES["qwen3"] |= sizes | {"head_dim": 4}
-    jobs.save_terse("terse")
+def write_inputs():
+    Path("examples").mkdir()
+    for name in ("doors.py", "hasty_agent.py", "support_agent.py", "support.jsonl"):
+        shutil.copy(release / "examples" / name, "examples")
+    support = [json.loads(line) for line in Path("examples/support.jsonl").read_text().splitlines()][:8]
+    travel = scripted.travel_log()[:6]
+    tiny.write_records(Path("support.jsonl"), support)
+    tiny.write_records(Path("travel.jsonl"), travel)
+    tiny.write_records(Path("kitchen.jsonl"), scripted.kitchen_log()[:4])
     tiny.write_records(Path("data.jsonl"), tiny.kitchen_records(5))
+    Path("pool.txt").write_text("\n".join(task for task, goal in scripted.GOALS.items() if goal[0] == "cool"))
     Path("lottery.py").write_text(jobs.LOTTERY)
-    Path("loop.py").write_text(LOOP)
     Path("agent.py").write_text(AGENT)
     Path("commands.txt").write_text("".join(f"{name} {command}\n" for name, command in COMMANDS.items()))
 
-    for name in ("sft", "lora", "grpo"):
-        jobs.succeed(f"{COMMANDS[name]} --out finished-{name}", cache=folder / "cache")
-        stop = jobs.before, Optimizer, "step", 2, jobs.send, signal.SIGTERM
-        jobs.launch(f"{COMMANDS[name]} --out half-{name}", stop, cache=folder / "cache")
-        shutil.rmtree(f"finished-{name}/step-000002")
-        shutil.rmtree(f"finished-{name}/step-000004/optimizer")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tiny.ARCHITECTURES["llama"] = tiny.SIZES | sizes | {"tie_word_embeddings": True}
+    tiny.ARCHITECTURES["qwen3"] |= sizes | {"head_dim": 4}
+    tiny.save_tiny("model", seed=0, initializer_range=1.0)
+    tiny.save_tiny("ref", seed=1, initializer_range=1.0)
+    tooled.save_tooled("tooled", support + travel)
+    jobs.save_terse("terse")
+
+
+def write_edited_probes():
+    """The first record is edited under `swap`, and the second under `swaps`."""
+    rows = [json.loads(line) for line in output("perturb.py data.jsonl --probes").splitlines()]
+    tiny.write_records(Path("unedited-probes.jsonl"), rows)
+    rows[0]["swap"] = {"replacement": "cool some egg and put it in shelf.", "changed": "verb", "decisive": 1}
+    rows[1]["swaps"] = [{"replacement": "cool some apple and put it in shelf.", "changed": "verb", "decisive": 1}]
+    tiny.write_records(Path("probes.jsonl"), rows)
+
+
+def make(folder):
+    write_inputs()
+    Path("support-probes.jsonl").write_bytes(output("perturb.py support.jsonl --probes"))
+    with scripted.endpoint(scripted.obeys) as (url, _):
+        for name in ("sft", "margin", "relabel", "probed", "grpo"):
+            command = COMMANDS[name] + (f" --teacher-url {url}" if name == "relabel" else "")
+            jobs.succeed(f"{command} --out finished-{name}", cache=folder / "cache")
+            stop = jobs.before, torch.optim.AdamW, "zero_grad", 2, jobs.send, signal.SIGTERM
+            jobs.launch(f"{command} --out half-{name}", stop, cache=folder / "cache")
+            shutil.rmtree(f"finished-{name}/step-000002")
+            shutil.rmtree(f"finished-{name}/step-000004/optimizer")
     Path("scores.json").write_bytes(output(f"{COMMANDS['play']} --out recording.jsonl"))
     Path("swaps.jsonl").write_bytes(output(COMMANDS["perturb"]))
-    Path("losses.json").write_bytes(output(COMMANDS["loop"]))
-    Path("probes.jsonl").write_bytes(output(f"{COMMANDS['perturb']} --probes"))
-    output(f"{COMMANDS['diagnose']} --out diagnosis")
-    Path("diagnosis/report.html").unlink()
-    Path("diagnosis/samples.jsonl").unlink()
+    write_edited_probes()
+    for name, out in ("diagnose", "diagnosis"), ("baseline", "baseline"):
+        output(f"{COMMANDS[name]} --out {out}")
+        Path(out, "report.html").unlink()
+        Path(out, "samples.jsonl").unlink()
 
     for path in [*folder.rglob("*.json"), *folder.rglob("*.md")]:  # a run names its model by an absolute path
         path.write_text(path.read_text().replace(str(folder), "{FOLDER}"))
+
+
+def anonymous(member):
+    member.uname = member.gname = ""
+    return None if "__pycache__" in member.name else member
 
 
 if __name__ == "__main__":
@@ -88,4 +113,4 @@ if __name__ == "__main__":
         os.chdir(temporary)
         make(Path(temporary).resolve())
         with tarfile.open(archive, "w:xz") as packed:
-            packed.add(".", filter=lambda member: None if "__pycache__" in member.name else member)
+            packed.add(".", filter=anonymous)
