@@ -40,7 +40,7 @@ from tpnll.diagnosis.agents import Answer, LocalAgent
 from tpnll.diagnosis.attention import KEYS
 from tpnll.diagnosis.comparisons import Baseline, Table, compare
 from tpnll.diagnosis.endpoints import Requests, endpoint_agent
-from tpnll.diagnosis.gates import Gates, failures
+from tpnll.diagnosis.gates import Gates, failures, supervised
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, reason
 from tpnll.diagnosis.questions import Case, Probe, Question, shown_step, step_of, with_action
 from tpnll.diagnosis.replies import Judge, Reply, same_action
@@ -49,14 +49,15 @@ from tpnll.diagnosis.store import Store
 from tpnll.diagnosis.subjects import (
     Subject,
     file_subjects,
+    helper,
+    judge_of,
     local_subjects,
-    open_judge,
     open_writer,
     origin_of,
     read_origin,
     trained_on,
 )
-from tpnll.files import locked
+from tpnll.files import locked, refuse_overwriting
 from tpnll.intervals import estimate
 from tpnll.lm.models import given_style
 from tpnll.lm.prompts import Prompting, Style
@@ -89,6 +90,7 @@ class Inputs:
     agent: tuple[str, ...] = flag((), "a Python file with a function reply(messages, tools); may be given again")
     data: Paths = flag(None, "episodes; may be given again (default: the first run's, else the built-in ones)")
     tools: str | None = flag(None, "a file of tool schemas, for a log that lacks them")
+    env: str | None = flag(None, "the Python file of a GRPO run's environment, whose expert gives the episodes")
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,6 @@ class Output:
     out: str | None = flag(None, "the report's folder (default: diagnosis/, inside the run if there is just one)")
     dry_run: bool = flag(False, "print the coverage, the cost and five probes, and stop")
     baseline: str | None = flag(None, "an earlier report.json: ask its probes again, and give the paired change")
-    reuse: bool = flag(False, "use a remote agent's answers from an earlier, finished run")
 
 
 @dataclass(frozen=True)
@@ -319,6 +320,7 @@ def decisive_measures(seen: Evidence, name: str, variant: int, swap: Swap) -> It
     repeated = None if outcome is None else outcome == "repeated"
     yield "decisive_accuracy", None if vanilla is None else vanilla == "repeated"
     yield "decisive_consistency", repeated
+    yield "decisive_excluded", not (seen.reply("vanilla", step).usable and seen.reply(name, step, variant).usable)
     yield "decisive_log_rho", seen.log_rho(name, step, variant)
     if outcome and replies.knows_right(swap):
         yield "followed", outcome == "followed"
@@ -418,7 +420,12 @@ def excluded(evidence: list[Evidence]) -> dict[str, Any]:
     for seen in evidence:
         kinds.update(reply.kind for (probe, _, _), reply in seen.replies.items() if probe != "reconstruction")
     counts = {kind: kinds[kind] for kind in ("cut off", "unparsed", "failed")}
-    return counts | {"share": sum(counts.values()) / kinds.total(), "replies": kinds.total()}
+    errors = (answer["error"] for seen in evidence for answer in seen.answers.values() if answer.get("error"))
+    return counts | {
+        "share": sum(counts.values()) / kinds.total(),
+        "replies": kinds.total(),
+        "error": next(errors, None),
+    }
 
 
 def breakdown(data: Data, tag: str) -> dict[str, Any]:
@@ -502,15 +509,29 @@ def rate_verdict(swaps: str, repeated: dict[str, Any], followed: dict[str, Any] 
     return Verdict(READS, f"It repeats an action that has become wrong at only {rate}.")
 
 
+def unanswered(swaps: str, excluded: dict[str, Any] | None) -> Verdict | None:
+    """An agent may fail just where it is put to the test, which is a small share of all its replies."""
+    if not (excluded and excluded["n"] and excluded["value"] > MOST_EXCLUDED):
+        return None
+    rate = f"{excluded['value']:.0%} of {excluded['n']} {swaps}"
+    return Verdict(CANNOT_TELL, f"The cause is the agent: a reply was cut off, unparsed or failed at {rate}.")
+
+
 def kind_verdict(found: dict[str, Any], kind: str) -> Verdict:
     group, more = found["by"]["kind"].get(kind, {}), shortage(found["coverage"][kind])
+    doubt = unanswered(f"{kind} swaps", group.get("decisive_excluded"))
     if usable(found, kind) >= FEWEST_STEPS:
         repeated, followed = group["decisive_consistency"], group.get("followed")
-        return unreliable(found) or rate_verdict(f"{kind} swaps", repeated, followed, more)
+        judged = unreliable(found) or rate_verdict(f"{kind} swaps", repeated, followed, more)
+        return doubt if doubt and judged.verdict == READS else judged
+    if doubt:
+        return doubt
     if usable(found, kind) >= 5 and (repeated := group["decisive_consistency"])["low"] > THRESHOLD:
         rate = f"{repeated['value']:.0%} of {repeated['n']} decisive steps under {kind} swaps"
         return Verdict(CANNOT_TELL, f"It repeats the action at {rate}, but {FEWEST_STEPS} are needed. {more}")
-    return Verdict(UNTESTED, f"It has {usable(found, kind)} usable steps, and {FEWEST_STEPS} are needed. {more}")
+    why = f"It has {usable(found, kind)} usable steps under {kind} swaps, and {FEWEST_STEPS} are needed. {more}"
+    log_can_test = found["coverage"][kind]["log"] >= FEWEST_STEPS
+    return Verdict(CANNOT_TELL if log_can_test else UNTESTED, why)
 
 
 def verdict(found: dict[str, Any]) -> Verdict:
@@ -525,6 +546,11 @@ def verdict(found: dict[str, Any]) -> Verdict:
         parts.append(rate_verdict("swaps of all kinds together", seen, found["followed"], more))
 
     more_held_out = "The cause is the sample: raise --limit."
+    if doubt := unanswered("held-out replacements", found["held_out_decisive_excluded"]):
+        parts.append(doubt)
+    if held_out["n"] < FEWEST_STEPS <= found["held_out_decisive_excluded"]["n"]:
+        why = f"It took the recorded action under only {held_out['n']} held-out replacements"
+        parts.append(Verdict(CANNOT_TELL, f"{why}, and {FEWEST_STEPS} are needed. The cause is the agent."))
     if held_out["n"] >= FEWEST_STEPS:
         parts.append(rate_verdict("held-out replacements", held_out, None, more_held_out))
     elif seen["n"] < FEWEST_STEPS:
@@ -576,12 +602,16 @@ def distinct(names: str | Sequence[str] | None) -> list[str]:
 
 def episodes_for(settings: Settings, count: int) -> tuple[list[Episode], list[str], str]:
     """The episodes, the held-out tasks, and where they come from."""
-    origin = origin_of(settings.models, settings.data, settings, settings.tools)
+    origin = origin_of(settings.models, settings.data, settings, settings.tools, settings.env)
+    if not origin.played:
+        refuse_idle(settings, ["env"], "unless the episodes are those of a GRPO run")
     episodes, held_out, name = read_origin(origin, count)
     return with_tools(episodes, origin.tools), read_pool(settings.held_out) if settings.held_out else held_out, name
 
 
-def sample_for(settings: Settings, baseline: Baseline | None, folder: Path, trained: Trained) -> Sample:
+def sample_for(
+    settings: Settings, baseline: Baseline | None, folder: Path, trained: Trained, stores: list[Store]
+) -> Sample:
     limit = settings.limit or (30 if settings.models and ranks.device().type == "cpu" else 100)
     episodes, held_out, origin = episodes_for(settings, 2 * max(limit, len(baseline.probes) if baseline else 0))
     if baseline:
@@ -597,20 +627,26 @@ def sample_for(settings: Settings, baseline: Baseline | None, folder: Path, trai
         if settings.writer and settings.dry_run:
             say("A dry run does not ask the writer, so the coverage is that of the rules alone.")
         elif settings.writer:
-            writer = open_writer(settings.writer, settings.writer_url, folder)
+            writer, store = open_writer(
+                settings.writer, settings.writer_url, folder, settings.reuse, not settings.is_gated
+            )
+            stores.append(store)
         kinds, seed = settings.wanted_kinds(), settings.seed
         sample = samples.draw(episodes, held_out, limit, seed, corrections, kinds, writer, settings.held_out, trained)
     say(f"{len(sample.cases)} of the {len(episodes)} episodes of {origin}.")
     return replace(sample, origin=origin, trained_on=samples.overlap(sample.cases, trained))
 
 
-def judge_for(settings: Settings, folder: Path) -> Judge | None:
+def judge_for(settings: Settings, folder: Path, stores: list[Store]) -> Judge | None:
     """A key and headers go only to the endpoint that they are meant for."""
     if not settings.judge:
         return None
     if settings.judge_url in (None, settings.base_url):
-        return open_judge(settings.judge, settings.base_url, settings, folder, "OPENAI_API_KEY")
-    return open_judge(settings.judge, settings.judge_url, Requests(), folder, "TPNLL_JUDGE_API_KEY")
+        agent = helper(settings.judge, settings.base_url, settings, "OPENAI_API_KEY")
+    else:
+        agent = helper(settings.judge, settings.judge_url, Requests(), "TPNLL_JUDGE_API_KEY")
+    stores.append(Store(agent, folder, settings.reuse, resume=not settings.is_gated))
+    return judge_of(settings.judge, stores[-1])
 
 
 def ask(
@@ -638,6 +674,7 @@ def diagnose(
     folders: dict[str, Path],
     out: Path,
     settings: Settings,
+    stores: list[Store],
 ) -> list[dict[str, Any]]:
     """Each checkpoint's entry, once the report is written. A dry run has none."""
     cases = sample.cases
@@ -646,7 +683,7 @@ def diagnose(
     errors: dict[Subject, UserError] = {}
     for subject in everyone:
         try:
-            store = Store(subject.open(), folders[subject.run], reuse=settings.reuse)
+            store = Store(subject.open(), folders[subject.run], settings.reuse, resume=not settings.is_gated)
             work[subject] = store, questions(cases, store.agent.style, settings, isinstance(store.agent, LocalAgent))
         except UserError as error:
             errors[subject] = error
@@ -659,10 +696,9 @@ def diagnose(
         return []
 
     # Ask and measure, one agent at a time.
-    judge, entries = judge_for(settings, out), []
-    remote: list[Store] = []
+    judge, entries = judge_for(settings, out, stores), []
     tables: dict[str, Table | None] = {}  # of each run's last checkpoint; None if that is damaged
-    with report.Report(out, cases, sample.origin, sample.seed, sample.trained_on) as page:
+    with report.Report(out, cases, sample.origin, sample.seed, sample.trained_on, settings.probes) as page:
         for subject in everyone:
             entry: dict[str, Any] = {"name": subject.name, "run": subject.run, "step": subject.step}
             try:
@@ -684,13 +720,13 @@ def diagnose(
                 entry["usage"] = usage([store.answers[key] for key in keys])
                 if not isinstance(store.agent, LocalAgent):
                     entry["reused"] = len(keys & store.stored)
-                    remote.append(store)
+                    stores.append(store)
                 page.add(entry, evidence, asked)
                 if entry["verdict"] == IGNORES:
                     entry["next"] = next_commands(subject, page.failing[subject.run], out, sample, settings)
             entries.append(entry)
         page.write(entries, compare(tables, baseline), tables, sample.writer)
-    for store in remote:
+    for store in stores:
         store.finish()
     return entries
 
@@ -698,11 +734,19 @@ def diagnose(
 def main(settings: Settings) -> int:
     # Find the agents, and sample the episodes.
     gates, everyone = settings.gates(), subjects(settings)
+    if settings.dry_run:
+        refuse_idle(settings, ["gate", "fail_above", "fail_below"], "with --dry-run, which tests nothing")
     # A run's answers stay with it, so that comparing it with another asks nothing twice.
     folders = {subject.run: Path(settings.out or subject.folder) for subject in everyone}
     out = folders[everyone[0].run] if len(folders) == 1 else Path(settings.out or "diagnosis")
     baseline = Baseline.read(settings.baseline) if settings.baseline else None
-    sample = sample_for(settings, baseline, out, trained_on(everyone))
+    origin = origin_of(settings.models, settings.data, settings, settings.tools, settings.env)
+    inputs = [*origin.paths, origin.tools, settings.held_out]
+    outputs = [out / name for name in ("samples.jsonl", "report.json", "report.html")]
+    refuse_overwriting([*outputs, out / "probes.jsonl", out / "baseline.json"], inputs)
+    refuse_overwriting(outputs, [settings.probes])
+    stores: list[Store] = []  # of remote models, whose answers are this run's alone
+    sample = sample_for(settings, baseline, out, trained_on(everyone), stores)
     samples.announce(sample)
     with ExitStack() as stack:
         with ranks.together():
@@ -710,7 +754,7 @@ def main(settings: Settings) -> int:
                 stack.enter_context(locked(report.created(out)))
                 if baseline:
                     baseline.keep(out)
-        entries = diagnose(everyone, sample, baseline, folders, out, settings)
+        entries = diagnose(everyone, sample, baseline, folders, out, settings, stores)
 
     # The gate, on each run's last checkpoint.
     last = {entry["run"]: entry for entry in entries}
@@ -722,5 +766,9 @@ def main(settings: Settings) -> int:
     return 1 if failed else 0
 
 
+def guarded_main(settings: Settings) -> int:
+    return supervised(partial(main, settings)) if settings.agent or settings.reader else main(settings)
+
+
 if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+    launch(guarded_main, Settings, __doc__)

@@ -9,16 +9,16 @@ A copy of this file runs anywhere once the package is installed.
 """
 
 import json
+import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
 from transformers import AutoConfig
 
 from tpnll.cli import UserError, flag, launch, say
-from tpnll.files import FORMAT
+from tpnll.files import FORMAT, drafted
 from tpnll.lm import models
 from tpnll.lm.lineage import runs_behind
 from tpnll.lm.prompts import Prompting
@@ -60,8 +60,7 @@ def main(settings: Settings) -> None:
     model = merged(source, dtype)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as hidden:  # no one finds half a model
-            draft = Path(hidden, "model")
+        with drafted(out) as draft:  # no one finds half a model
             model.save_pretrained(draft)
             source.template.tokenizer.save_pretrained(draft)
             (draft / models.NOTE).write_text(json.dumps({"format": FORMAT, "style": asdict(source.style)}, indent=2))
@@ -74,4 +73,5 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
     launch(main, Settings, __doc__)

@@ -809,13 +809,13 @@ def main() -> None:
     from tpnll.cli import launch
     from tpnll.data import perturb_command
 
-    def open_writer(*arguments: Any) -> Any:
+    def open_writer(*arguments: Any, **options: Any) -> Any:
         import transformers  # here, because it and torch take seconds to import
 
         from tpnll.diagnosis import subjects
 
         transformers.logging.disable_progress_bar()
-        return subjects.open_writer(*arguments)
+        return subjects.open_writer(*arguments, **options)
 
     launch(lambda settings: perturb_command.show(settings, open_writer), perturb_command.Settings, __doc__)
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tpnll import ranks
-from tpnll.cli import UserError, flag, launch, printable, progress, refuse_idle, say, warn
+from tpnll.cli import UserError, flag, launch, masked, printable, progress, refuse_idle, say, warn
 from tpnll.data.episodes import Message, Step, agent_turn
 from tpnll.data.trajectories import Reading
 from tpnll.diagnosis.endpoints import Requests, endpoint_agent
@@ -49,7 +49,7 @@ from tpnll.lm.lineage import runs_behind
 from tpnll.lm.prompts import Prompting, Style, styled_prompt
 from tpnll.perturb import goal
 
-MODEL_FLAGS = "task", "temperature", "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
+MODEL_FLAGS = "reader", "task", "temperature", "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
 REQUEST_FLAGS = [field.name for field in fields(Requests) if field.name != "timeout"]
 FULL_CONTEXT = re.compile(r"context.(length|size|window)|prompt is too long", re.I)  # as servers say it
 ROW = (
@@ -73,6 +73,7 @@ class Episodes:
     out: str | None = flag(None, "write the episodes here, as JSON Lines; of an expert's, only the wins")
     show: bool = flag(False, "print each episode")
     task: str | None = flag(None, "replay each state under this task too, and print the model's two actions")
+    reader: str | None = flag(None, "the --reader of the model's run, to check that --split ood is held out")
     list_tasks: bool = flag(False, "print the split's distinct tasks, which make a --pool, and stop")
 
 
@@ -86,6 +87,8 @@ def check_flags(settings: Settings) -> None:
         if settings.base_url:
             raise UserError("--base-url needs the served model's name. Give it as --policy.")
         refuse_idle(settings, MODEL_FLAGS, "without a model as --policy")
+    if settings.split != "ood":
+        refuse_idle(settings, ["reader"], "without --split ood")
     if settings.base_url:
         refuse_idle(settings, ["chat_template"], "with --base-url, whose server has its own")
     else:
@@ -148,7 +151,7 @@ def served(url: str, name: str, tools: Tools, settings: Settings) -> Policy:
     return policy
 
 
-def check_held_out(source: models.Source, games: list[Game], environments: Environments) -> None:
+def check_held_out(source: models.Source, games: list[Game], environments: Environments, reader: str | None) -> None:
     """Warn if the runs behind a model trained on the goals of these ood games, or on a type that only they have."""
     goals = {goal(game.task) for game in games}
     types = {one[:2] for one in goals} - {goal(game.task)[:2] for game in environments.games("train")}
@@ -158,9 +161,9 @@ def check_held_out(source: models.Source, games: list[Game], environments: Envir
                 warn(f"{run} was trained on --split ood, so these games are not held out.")
             continue
         try:
-            episodes, *_ = find_episodes([str(run)], None, Reading(), 0)
-        except UserError:
-            warn(f"The data of {run} cannot be read, so it is unknown whether these games were held out.")
+            episodes, *_ = find_episodes([str(run)], None, Reading(reader=reader if flags.get("reader") else None), 0)
+        except UserError as error:
+            warn(f"The data of {run} cannot be read, so it is unknown whether these games were held out. {error}")
             continue
         if seen := [e.task for e in episodes if goal(e.task) in goals or goal(e.task)[:2] in types]:
             warn(
@@ -217,7 +220,7 @@ def claimed(out: str | None) -> Iterator[None]:
 
 def append(path: str, record: dict[str, Any]) -> None:
     """One write for each episode, so that an interruption or another rank cannot split it."""
-    line = (json.dumps(record) + "\n").encode()
+    line = (json.dumps(masked(record)) + "\n").encode()
     line = gzip.compress(line, mtime=0) if path.endswith(".gz") else line
     try:
         with open(path, "ab", buffering=0) as file:
@@ -267,7 +270,7 @@ def main(settings: Settings) -> int:
             check_grammar(source, settings.env)
             check_tools(environments.tools, source.style, source.template)
             if settings.split == "ood":
-                check_held_out(source, games, environments)
+                check_held_out(source, games, environments, settings.reader)
             policy = model_policy(models.load_frozen(source), source, settings.workers, settings.temperature)
 
         games, finished = ranks.share(games), []

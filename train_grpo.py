@@ -256,7 +256,8 @@ def train(settings: Settings, source: models.Source, environments: Environments)
         "reference": models.fingerprint(ref_source) if settings.ref else "",
     }
 
-    with Run(asdict(settings), source, settings.max_steps, hashes, settings.updates_per_batch).open() as run:
+    logs = "metrics", "eval", "rollouts"
+    with Run(asdict(settings), source, settings.max_steps, hashes, settings.updates_per_batch, logs=logs).open() as run:
         if run.is_finished(evaluates=bool(eval_games)):
             return
         model, optimizer = start(run, settings)

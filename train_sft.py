@@ -47,7 +47,7 @@ from tpnll.lm.prompts import Prompting, Style
 from tpnll.perturb import NEIGHBOURS, chance
 from tpnll.training import labels, schedule, teacher
 from tpnll.training.batches import Draw, Example, examples
-from tpnll.training.draws import probe_swaps, row_of, with_description
+from tpnll.training.draws import exercised, probe_swaps, row_of, with_description
 from tpnll.training.memory import CPU_TOKENS, estimate, token_budget
 from tpnll.training.optimizer import Optimizer
 from tpnll.training.parallel import Model
@@ -85,6 +85,7 @@ class Labels:
         None, "the model that writes them where no right action is known (default: --model, in training)"
     )
     teacher_url: str | None = flag(None, "its endpoint, with its key in TPNLL_TEACHER_API_KEY (default: local)")
+    reuse: bool = flag(False, "use the answers that it gave at --teacher-url in an earlier run")
     chat_file: str | None = flag(None, "write the labelled steps here, as a chat fine-tuning file, and do not train")
 
 
@@ -419,6 +420,8 @@ def check_flags(settings: Settings) -> None:
         refuse_idle(settings, ["span"], chosen)
     else:
         refuse_idle(settings, ["teacher", "teacher_url", "chat_file"], chosen)
+    if not settings.teacher_url:
+        refuse_idle(settings, ["reuse"], "without --teacher-url")
     if settings.probes:
         refuse_idle(settings, ["pool", "pairs", "neighbours", "neighbours_by"], "with --probes, which has the swaps")
 
@@ -434,7 +437,7 @@ def write_chat_file(settings: Settings, path: Path) -> None:
     if settings.probes:
         listed = probe_swaps(settings.probes, episodes, settings.seed)
         draws = [Draw(one, swap.replacement, swap=swap) for one in episodes for swap in listed.get(one.name, ())]
-    agent = teacher.open_teacher(settings.teacher, settings.teacher_url, None, settings)
+    agent = teacher.open_teacher(settings, None)
     if settings.dry_run:
         return labels.show_requests(draws, agent)
     (draws,) = labels.labelled([draws], agent)
@@ -458,7 +461,7 @@ def main(
     reference = locate_reference(settings.ref, source, settings) if swaps and objective is floor else None
     settings = fitted(settings, source)
     relabels = swaps and objective is relabel
-    open_teacher = partial(teacher.open_teacher, settings.teacher, settings.teacher_url, prompting=settings)
+    open_teacher = partial(teacher.open_teacher, settings)
     if settings.dry_run:
         budget = settings.micro_tokens or CPU_TOKENS
         sample, scale = preview(episodes, order, draw_swaps, source, settings.span, budget, swaps)
@@ -474,6 +477,8 @@ def main(
     if relabels:
         drawn = labels.labelled(drawn, open_teacher(source), source, Path(settings.out) if settings.resume else None)
         batches = list(map(schedule.share, drawn))
+    elif swaps and objective in OBJECTIVES.values():
+        say("\n".join(["What the swaps change:", *exercised(draw for batch in drawn[:-1] for draw in batch)]))
     hashes = {"model": models.fingerprint(source)}  # what a resumed run must find unchanged
     if reference:
         hashes["reference"] = models.fingerprint(reference) if settings.ref else hashes["model"]
@@ -481,8 +486,9 @@ def main(
     if settings.lr is None:
         settings = replace(settings, lr=2e-4 if settings.lora_rank or source.width < 1024 else 1e-5)
 
+    logs = ["metrics", "eval"] if validation else ["metrics"]
     data_hashes = partial(schedule.data_hashes, episodes, drawn)
-    with Run(asdict(settings), source, len(order), hashes, hashes_after=data_hashes).open() as run:
+    with Run(asdict(settings), source, len(order), hashes, hashes_after=data_hashes, logs=logs).open() as run:
         if run.is_finished(evaluates=bool(validation)):
             return
 

@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 import math
 import os
+import re
 import sys
 import time
 import traceback
@@ -19,6 +20,8 @@ from typing import Any, Literal, NoReturn, TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
+SECRET_VARIABLES = "_KEY", "_TOKEN", "_SECRET", "_PASSWORD", "_HEADERS"  # how their names end
+_secrets: set[str] = set()
 
 
 class UserError(ValueError):
@@ -49,9 +52,10 @@ def parse(settings: type[T], description: str | None, argv: list[str] | None = N
     for name, value in vars(parser.parse_args(argv)).items():
         low, high = fields[name].metadata["range"]
         if isinstance(value, list) and typing.get_origin(fields[name].type) is not tuple:
-            if len(value) > 1 and not _takes_several(fields[name]):
-                warn(f"{option(name)} is given {len(value)} times, and takes one value. The last counts: {value[-1]}")
-            value = value if len(value) > 1 and _takes_several(fields[name]) else value[-1]
+            if len(value) == 1:
+                (value,) = value
+            elif not _takes_several(fields[name]):
+                raise UserError(f"{option(name)} is given {len(value)} times, and takes one value. Give it once.")
         if isinstance(value, int | float) and not (math.isfinite(value) and low <= value <= high):
             allowed = f"from {low} to {high}" if high < math.inf else f"{low} or more"
             raise UserError(f"{option(name)} is {value}; give a finite number, {allowed}.")
@@ -116,7 +120,7 @@ def launch(main: Callable[[T], int | None], settings: type[T], description: str 
         print(f"error: {printable(str(error))}{advice}", file=sys.stderr)
         _exit(2)
     except Exception:  # a bug of ours. Python would exit with 1, which means a failed gate.
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), file=sys.stderr)
         _exit(3)
 
 
@@ -128,16 +132,36 @@ def users_code(what: str) -> Iterator[None]:
     except (KeyboardInterrupt, UserError):
         raise
     except BaseException as error:
-        raise UserError(f"{what} failed with {without_secrets(repr(error))}") from error
+        raise UserError(f"{what} failed with {masked(repr(error))}") from error
 
 
-def without_secrets(text: str, more: Iterable[str] = ()) -> str:
-    """Servers, clients and tracebacks quote what they were given."""
-    keys = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN"))]
-    for secret in " ".join([*keys, *more]).split():
-        if len(secret) > 5:
-            text = text.replace(secret, "[hidden]")
-    return text
+def keep_secret(*texts: str) -> None:
+    """Have `masked` hide these from now on, beside the keys in the environment."""
+    _secrets.update(texts)
+
+
+def masked(value: T) -> T:
+    """A text or a JSON value without the keys that we know. Logs, servers and tracebacks may all quote them."""
+    known = [os.environ[name] for name in os.environ if name.upper().endswith(SECRET_VARIABLES)]
+    words = set(" ".join([*known, *_secrets]).split())
+    # Servers without keys are given a plain word, such as "ollama", which a log may well hold too.
+    keys = [word for word in words if len(word) > (11 if word.isalpha() or word.isdigit() else 5)]
+    pattern = re.compile("|".join(map(re.escape, sorted(keys, key=len, reverse=True))))
+    return map_text(lambda text: pattern.sub("[hidden]", text), value) if keys else value
+
+
+def map_text(function: Callable[[str], str], value: Any, keys: Callable[[str], str] = lambda key: key) -> Any:
+    """A JSON value with `function` applied to each of its strings."""
+    if isinstance(value, dict):
+        return {keys(key): map_text(function, item, keys) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_text(function, item, keys) for item in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def public_url(url: str) -> str:
+    """Without a password or a query, either of which may hold a key."""
+    return re.sub(r"(?<=://).*@", "", url).partition("?")[0]
 
 
 def _exit(code: int | str | None) -> NoReturn:
@@ -154,8 +178,8 @@ def _exit(code: int | str | None) -> NoReturn:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that data cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+    """Mask keys, and spell out control characters so that data cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in masked(text))
 
 
 def say(message: str) -> None:

@@ -4,17 +4,21 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from tpnll.cli import UserError
+from tpnll.cli import UserError, masked, warn
 
 FORMAT = 1  # of run folders, caches, recordings and reports
 CHECKSUMS = "checksums.json"
+WRITTEN = ".written.json"  # the checksums of a folder's outputs, by which we know that nobody has edited them
 
 
 def digest(values: Iterable[Any]) -> str:
@@ -36,12 +40,76 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def json_line(row: dict[str, Any]) -> str:
+    """JSON that people can read, that holds no key, and that cannot drive a terminal."""
+    line = json.dumps(masked(row), ensure_ascii=False)
+    return line if line.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line)
+
+
 def write_whole(path: Path, text: str) -> None:
     """Write a hidden draft, and then rename it."""
     draft = path.with_name(f".{path.name}.{os.environ.get('RANK', 0)}.{os.getpid()}.draft")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A hidden place beside `path`, in which to write it. Drafts that a killed process left there are removed."""
+    for left in path.parent.glob(".tpnll-draft-*"):
+        with suppress(UserError, OSError), locked(left):
+            shutil.rmtree(left)
+    with TemporaryDirectory(prefix=".tpnll-draft-", dir=path.parent) as hidden, locked(Path(hidden)):
+        yield Path(hidden, path.name)
+
+
+@contextmanager
+def output(path: Path) -> Iterator[Path]:
+    """A draft that then takes the place of `path`. A file there that a person wrote or edited is renamed first."""
+    with drafted(path) as draft:
+        yield draft
+        sync(draft)
+        if os.path.lexists(path) and not is_ours(path) and _crc32(path) != _crc32(draft):
+            kept = path.rename(unused(path.with_stem(f"{path.stem}-kept")))
+            warn(f"{path} was edited, or is not from this version of tpnll. It is kept as {kept.name}.")
+        written = _written(path.parent) | {path.name: _crc32(draft)}
+        draft.replace(path)
+        write_whole(path.parent / WRITTEN, json.dumps(written))
+
+
+def write_output(path: Path, text: str) -> None:
+    with output(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file is as `output` left it."""
+    return _written(path.parent).get(path.name, "unknown") == _crc32(path)
+
+
+def _written(folder: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads((folder / WRITTEN).read_text())}
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[str | None]) -> None:
+    """No output may be a file that the command reads, alone or as part of a folder."""
+    read = [Path(name).resolve() for name in inputs if name]
+    for path in filter(Path.exists, outputs):
+        if any(path.resolve().is_relative_to(one) for one in read):
+            raise UserError(f"{path} is one of this command's inputs, and would be replaced. Choose another --out.")
+
+
+def unused(path: Path) -> Path:
+    """This path, or the first numbered one that is free."""
+    numbered = (path.with_stem(f"{path.stem}-{n}") if n > 1 else path for n in count(1))
+    return next(other for other in numbered if not os.path.lexists(other))
 
 
 def sync(path: Path) -> None:
@@ -91,14 +159,15 @@ def verify(folder: Path, everything: bool = False) -> None:
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int | None]:
-    def crc32(name: str) -> int | None:
-        if not (folder / name).is_file():
-            return None
-        checksum = 0
-        with (folder / name).open("rb") as file:
-            while chunk := file.read(1 << 24):
-                checksum = zlib.crc32(chunk, checksum)
-        return checksum
-
     with ThreadPoolExecutor() as threads:
-        return dict(zip(names, threads.map(crc32, names), strict=True))
+        return dict(zip(names, threads.map(_crc32, (folder / name for name in names)), strict=True))
+
+
+def _crc32(path: Path) -> int | None:
+    if not path.is_file():
+        return None
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -10,9 +10,10 @@ from tpnll import perturb
 from tpnll.cli import UserError, cache_folder, flag, progress, refuse_idle, say, warn
 from tpnll.data.episodes import Episode
 from tpnll.data.pools import read_pool, replacer
-from tpnll.data.probe_files import Swapping, json_line, perturbations
+from tpnll.data.probe_files import Swapping, perturbations
 from tpnll.data.trajectories import Reading
-from tpnll.data.writer import Writer, with_proposals
+from tpnll.data.writer import with_proposals
+from tpnll.files import json_line
 
 
 @dataclass(frozen=True)
@@ -24,27 +25,30 @@ class Settings(Swapping, Reading):
     seed: int = flag(0, "the seed of every draw")
 
 
-def show(settings: Settings, open_writer: Callable[..., Writer] | None = None) -> None:
+def show(settings: Settings, open_writer: Callable[..., Any] | None = None) -> None:
     """Print a JSON line for each episode. `open_writer` comes from the caller, because models lie in a higher layer."""
     if not settings.file:
         raise UserError("Name a file of episodes: python perturb.py episodes.jsonl")
     if settings.probes and settings.pairs:
         raise UserError("--pairs is for training. To choose a probe's replacement, edit what --probes writes.")
     if not settings.probes:
-        refuse_idle(settings, ["kinds", "writer", "writer_url"], "without --probes")
+        refuse_idle(settings, ["kinds", "writer", "writer_url", "reuse"], "without --probes")
     episodes = settings.read(settings.file)
     for row in probe_rows(episodes, settings, open_writer) if settings.probes else swap_rows(episodes, settings):
         sys.stdout.buffer.write(json_line(row).encode() + b"\n")
 
 
 def probe_rows(
-    episodes: Sequence[Episode], settings: Settings, open_writer: Callable[..., Writer] | None = None
+    episodes: Sequence[Episode], settings: Settings, open_writer: Callable[..., Any] | None = None
 ) -> Iterator[dict[str, Any]]:
     kinds, tasks = settings.wanted_kinds(), read_pool(settings.pool) if settings.pool else episodes
     made = perturbations(episodes, tasks, [], settings.seed, None, kinds)
     if settings.writer and open_writer:
-        writer = open_writer(settings.writer, settings.writer_url, cache_folder() / "writer")
+        writer, store = open_writer(
+            settings.writer, settings.writer_url, cache_folder() / "writer", settings.reuse, resume=False
+        )
         made, _ = with_proposals(episodes, made, writer, kinds)
+        store.finish()
     for episode, probes in zip(episodes, made, strict=True):
         yield perturb.probe_row(episode.name, episode.task, episode.actions, probes)
     counts = Counter(swap.kind for probes in made for swap in probes.swaps)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tpnll import perturb
-from tpnll.cli import UserError, flag, progress, refuse_idle, warn
+from tpnll.cli import UserError, flag, masked, progress, refuse_idle, warn
 from tpnll.data.actions import calls_of
 from tpnll.data.dialogues import Dialogue
 from tpnll.data.episodes import Episode, Message
@@ -26,14 +26,16 @@ RECORD_KEYS = (
 class Swapping:
     """The swaps."""
 
-    kinds: str = flag(",".join(KINDS), "the kinds of swap to make")
+    kinds: str | tuple[str, ...] = flag(",".join(KINDS), "the kinds of swap to make; may be given again")
     writer: str | None = flag(None, "a model that proposes swaps, paraphrases and corruptions where rules find none")
     writer_url: str | None = flag(None, "the writer's endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
+    reuse: bool = flag(False, "use the answers that a remote model gave in an earlier run")
 
     def wanted_kinds(self) -> list[str]:
-        named = self.kinds.replace(",", " ").lower().split()
+        given = self.kinds if isinstance(self.kinds, str) else ",".join(self.kinds)
+        named = given.replace(",", " ").lower().split()
         if not named or not set(named) <= set(KINDS):
-            raise UserError(f"--kinds is {self.kinds!r}. Give one or more of {','.join(KINDS)}.")
+            raise UserError(f"--kinds is {given!r}. Give one or more of {','.join(KINDS)}.")
         if not self.writer:
             refuse_idle(self, ["writer_url"], "without --writer")
         return [kind for kind in KINDS if kind in named]
@@ -70,12 +72,6 @@ def has_grammar(episode: Episode) -> bool:
     return perturb.goal(episode.task).domain != "text"
 
 
-def json_line(row: dict[str, Any]) -> str:
-    """JSON that people can read, and that cannot drive a terminal."""
-    line = json.dumps(row, ensure_ascii=False)
-    return line if line.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line)
-
-
 def record_of(episode: Episode) -> Record:
     """The episode as strings, up to where the user restates the goal."""
     news = [latest(step.prompt) for step in episode.steps]
@@ -109,7 +105,7 @@ def corrections_in(path: str, records: Iterable[tuple[str, Any]], episodes: Sequ
             continue
         if name in overrides:
             raise UserError(f"{place} names {name!r} a second time. Keep one record for each episode.")
-        if record.get("task", episode.task) != episode.task:
+        if masked(record.get("task", episode.task)) != masked(episode.task):
             raise UserError(
                 f"{place}: the task of {name!r} is {episode.task!r}. Give the log that the probes were made "
                 "from as the first --data, or start from `perturb.py LOG --probes`."

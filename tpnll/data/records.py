@@ -7,12 +7,14 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import accumulate, count
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tpnll import cli
 from tpnll.cli import UserError
+from tpnll.data.calls import literal
 
 MAX_FILE = 2 << 30  # bytes, after decompression
 MAX_RECORD = 32 << 20  # characters
@@ -247,8 +249,11 @@ def table_rows(name: str, text: str, on_bad: OnBad) -> Records:
             place, start = f"{name} line {start}", above + rows.line_num + 1
             if not any(map(str.strip, row)):
                 continue
-            if not columns or row == columns:  # files joined by `cat` repeat the header
-                columns = row
+            names = [cell.strip(" \t\ufeff").casefold() for cell in row]
+            if not columns or names == columns:  # files joined by `cat` repeat the header
+                columns = names
+                if twice := [column for column in columns if column and columns.count(column) > 1]:
+                    raise UserError(f"{place}: the header has {twice[0]!r:.60} twice. Rename one of those columns.")
             elif any(map(str.strip, row[len(columns) :])):
                 on_bad(f"{place}: the row is longer than the header {columns!r:.80}. Put that first, and quote cells.")
             else:
@@ -282,3 +287,12 @@ def parquet_rows(name: str, file: Path, on_bad: OnBad) -> Records:
                     yield f"{name} row {number}", {column: without_nulls(cell) for column, cell in cells.items()}
     except (arrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
         raise UserError(f"{file} cannot be read as Parquet ({error}). Save or fetch it again.") from error
+
+
+def parse_cell(text: str, what: str) -> Any:
+    """A list that a table holds as text: JSON, or what pandas writes, which is Python."""
+    if re.match(r"\s*+\[\s*+\{'", text):
+        with suppress(ValueError):
+            value = literal(text)
+            return refuse(f"{what}: {problem}") if (problem := flaw(value)) else value
+    return parse_json(text, what)

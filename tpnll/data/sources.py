@@ -55,9 +55,10 @@ def with_tools(episodes: Sequence[Episode], path: str | None) -> list[Episode]:
 
 def _tools(path: str) -> tuple[dict[str, Any], ...]:
     records = [record for _, record in read_records(path)]
-    if len(records) == 1 and isinstance(records[0], dict) and "tools" in records[0]:
-        records = records[0]["tools"]
     try:
-        return tool_schemas(records)
-    except ValueError as error:
+        tools = tool_schemas(records)
+    except UserError as error:
         raise UserError(f"{path}: {error}") from error
+    if not tools:
+        raise UserError(f"{path} holds no tool. Give a list of schemas.")
+    return tools

@@ -33,7 +33,8 @@ def read_swaps(run: Path) -> Iterator[dict[str, Any]]:
 class Trained:
     """What some runs trained on. A swap counts in whatever episode and wording they met it."""
 
-    def __init__(self, runs: Iterable[Path] = ()) -> None:
+    def __init__(self, runs: Iterable[Path] = (), unchecked: Sequence[str] = ()) -> None:
+        self.unchecked = unchecked  # the models and runs whose training is not listed
         rows = [row for run in runs for row in read_swaps(run) if not row["validation"]]
         self.episodes = {row["digest"] for row in rows}
         swapped = [row for row in rows if row["replacement"] and not row["dropped"]]

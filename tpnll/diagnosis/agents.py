@@ -1,5 +1,6 @@
 """What an agent under diagnosis is, and a model on this machine as one."""
 
+import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -52,6 +53,13 @@ class LocalAgent:
     @cached_property
     def model(self) -> Any:
         return causal_model(models.load_frozen(self.source))
+
+    def close(self) -> None:
+        """Free the weights, until they are needed again."""
+        if "model" in vars(self):
+            del self.model
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def tokens(self, question: Question) -> int:
         return len(self.template.prompt(question.step.prompt, question.step.tools))

@@ -1,17 +1,16 @@
 """Paired differences: between the agents of one diagnosis, and from an earlier report on the same probes."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tpnll.cli import UserError, warn
+from tpnll.cli import UserError, masked, warn
 from tpnll.data.episodes import Episode
 from tpnll.data.probe_files import corrected, corrections_in
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES
 from tpnll.diagnosis.samples import Sample, case_of
-from tpnll.files import read_json
+from tpnll.files import read_json, write_output
 from tpnll.intervals import difference, estimate
 from tpnll.perturb import KINDS, Perturbations
 
@@ -52,14 +51,15 @@ class Baseline:
     def keep(self, out: Path) -> None:
         """Copy it aside, if the new report in `out` will take its place."""
         if Path(self.path).resolve() == (out / "report.json").resolve():
-            kept = shutil.copyfile(self.path, out / "baseline.json")
+            kept = out / "baseline.json"
+            write_output(kept, Path(self.path).read_text(encoding="utf-8"))
             warn(f"The new report replaces --baseline. To compare with that one again, give --baseline {kept}.")
 
     def sample(self, episodes: Sequence[Episode]) -> Sample:
         """The earlier report's episodes and probes, in its order."""
         named = {episode.name: episode for episode in episodes}
         for row in self.probes:
-            if row["episode"] not in named or named[row["episode"]].actions != row["actions"]:
+            if row["episode"] not in named or masked(named[row["episode"]].actions) != masked(row["actions"]):
                 raise UserError(
                     f"{self.path} probed {row['episode']!r}, which this data lacks or has changed. Give its --data."
                 )

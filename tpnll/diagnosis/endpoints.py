@@ -2,19 +2,24 @@
 
 import json
 import os
+import random
 import re
 import runpy
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-from tpnll.cli import UserError, flag, need, users_code, warn, without_secrets
+from tpnll.cli import UserError, flag, keep_secret, masked, need, users_code, warn
 from tpnll.diagnosis.agents import Answer
 from tpnll.diagnosis.questions import Question
 from tpnll.files import digest
@@ -23,6 +28,7 @@ from tpnll.lm.prompts import Style
 
 OUTAGE = 10  # requests in a row that fail after all their retries
 FIRST_WAIT = 1.0  # seconds before the first retry; each later one waits twice as long
+LONGEST_WAIT = 60
 USAGE = "prompt_tokens", "completion_tokens"
 # Gemini refuses a history whose calls it has not signed. This is its documented placeholder.
 UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -44,7 +50,11 @@ class Failed(Exception):
 
 
 class NoReply(Failed):
-    """A failure that the HTTP client does not see, such as an empty reply. We retry these ourselves."""
+    """A failure that may pass, such as a rate limit or an empty reply. The server may say how long to `wait`."""
+
+    def __init__(self, cause: str, wait: float = 0.0) -> None:
+        super().__init__(cause)
+        self.wait = wait
 
 
 class RemoteAgent:
@@ -75,7 +85,7 @@ class RemoteAgent:
         if self.failures >= OUTAGE:
             raise UserError(
                 f"{OUTAGE} requests in a row failed, the last with: {answer['error']}\n"
-                "The answers so far are kept. Fix that, and run the same command again."
+                "The answers so far are kept. Fix that, and run the same command again with --reuse."
             )
         return answer
 
@@ -84,9 +94,11 @@ class RemoteAgent:
         for attempt in range(self.requests.retries + 1):
             try:
                 return self.send(messages, list(question.step.tools), question.temperature)
+            except NoReply as failure:
+                cause, wait = str(failure), max(failure.wait, FIRST_WAIT * 2**attempt * random.uniform(0.75, 1))
             except Failed as failure:
-                cause, is_final = str(failure), attempt == self.requests.retries or not isinstance(failure, NoReply)
-            if is_final or self.stopped.wait(min(60, FIRST_WAIT * 2**attempt)):
+                return {"error": str(failure)}
+            if attempt == self.requests.retries or self.stopped.wait(min(wait, LONGEST_WAIT)):
                 break
         return {"error": cause}
 
@@ -141,7 +153,7 @@ def file_agent(path: str, style: Style, requests: Requests) -> RemoteAgent:
             try:
                 return reply(*json.loads(json.dumps([messages, tools])))  # copies, which it may change
             except Exception as error:
-                cause = without_secrets(repr(error), requests.header)
+                cause = masked(repr(error))
         raise NoReply(cause)
 
     def send(messages: list[Any], tools: list[Any], _: float) -> Answer:
@@ -161,8 +173,27 @@ def endpoint_agent(
     return RemoteAgent(endpoint.send, [url, model, body, style.max_new_tokens], style, requests)
 
 
+@contextmanager
+def _without_openai_variables() -> Iterator[None]:
+    """The client takes headers, an organisation and a project from these. They are for the agent's endpoint alone."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _retry_after(header: str) -> float:
+    """In seconds. A server may give those, or a date."""
+    with suppress(ValueError):
+        return max(0.0, float(header))
+    with suppress(ValueError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0.0
+
+
 class Endpoint:
-    """A model behind the `openai` client, which retries rate limits, server errors and dropped connections."""
+    """A model behind the `openai` client. `RemoteAgent` does the retries."""
 
     def __init__(
         self, url: str, model: str, body: dict[str, Any], max_tokens: int | None, requests: Requests, key_variable: str
@@ -180,18 +211,14 @@ class Endpoint:
                 f"{key_variable} or a --header holds a line break, or a character outside ASCII. Remove it."
             )
 
-        # The client's own time-out is for each read, so a reply that trickles in would never meet it.
-        http = self.openai.DefaultHttpxClient()
-        send = http.send
-        http.send = lambda *args, **options: _within(requests.timeout, partial(send, *args, **options), late=NoReply)
-        self.client = self.openai.OpenAI(
-            base_url=url,
-            api_key=key,
-            default_headers=self.headers,
-            max_retries=requests.retries,
-            timeout=self.openai.Timeout(2 * requests.timeout, connect=min(10, requests.timeout / 2)),
-            http_client=http,
-        )
+        address = urlsplit(url)
+        keep_secret(*self.headers.values(), address.password or "", unquote(address.password or ""), address.query)
+        self.timeout = requests.timeout
+        timeout = self.openai.Timeout(2 * self.timeout, connect=min(10, self.timeout / 2))
+        with nullcontext() if key_variable == "OPENAI_API_KEY" else _without_openai_variables():
+            self.client = self.openai.OpenAI(
+                base_url=url, api_key=key, default_headers=self.headers, max_retries=0, timeout=timeout
+            )
 
     def send(self, messages: list[Any], tools: list[Any], temperature: float) -> Answer:
         limit = "max_completion_tokens" if "max_tokens" in self.rejected else "max_tokens"
@@ -202,15 +229,19 @@ class Endpoint:
                 call["extra_content"] = UNSIGNED
         try:
             create = self.client.chat.completions.with_raw_response.create
-            return self._read(create(model=self.model, messages=messages, extra_body=self.body, **options).text)
+            request = partial(create, model=self.model, messages=messages, extra_body=self.body, **options)
+            # The client's own time-out is for each read, so a reply that trickles in would never meet it.
+            return self._read(_within(self.timeout, request, late=NoReply).text)
         except self.openai.APIStatusError as error:
             status, cause = error.status_code, self._quoted(f"status {error.status_code}: {error.response.text}")
+            if status in (408, 409, 429) or status >= 500:
+                raise NoReply(cause, _retry_after(error.response.headers.get("retry-after", ""))) from None
         except self.openai.APIError as error:
             cause = self._quoted(f"{error} {error.__cause__ or ''}")
             if not self.has_answered and type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout"):
                 advice = "Check the URL, and that the server runs."
                 raise UserError(f"Cannot reach the endpoint: {cause}\n{advice}") from None
-            raise Failed(cause) from None
+            raise NoReply(cause) from None
 
         moderated = re.search("moderat|flagged|content.(policy|filter)|guardrail|blocked", cause, re.I)
         if status == 401 or (status == 403 and not moderated):
@@ -251,4 +282,4 @@ class Endpoint:
         return answer
 
     def _quoted(self, text: str) -> str:
-        return without_secrets(text, self.headers.values()).strip()[:500]
+        return masked(text).strip()[:500]

@@ -1,6 +1,9 @@
 """The gate: what makes diagnose.py exit 1."""
 
-from collections.abc import Iterator
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +29,10 @@ class Gates:
     fail_above: tuple[str, ...] = flag((), "MEASURE=VALUE: exit 1 if it is above, in all or for a kind of swap")
     fail_below: tuple[str, ...] = flag((), "MEASURE=VALUE: exit 1 if it is below; both may be given again")
 
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.gate or self.fail_above or self.fail_below)
+
     def gates(self) -> list[Gate]:
         given = [("above", text) for text in self.fail_above] + [("below", text) for text in self.fail_below]
         return [parse_gate(side, text) for side, text in given]
@@ -43,10 +50,11 @@ def parse_gate(side: str, text: str) -> Gate:
 def failures(entry: dict[str, Any], gates: list[Gate], needs_verdict: bool) -> Iterator[str]:
     if needs_verdict and entry["verdict"] != "reads its task":
         yield f"the verdict is {entry['verdict']}. {entry['reason']}"
+    doubts = [one["reason"] for one in (entry, *entry.get("verdicts", {}).values()) if one["verdict"] == "cannot tell"]
     for gate in gates:
         name, side, bound = gate
-        if entry["verdict"] == "cannot tell":
-            yield f"{name}: the verdict is cannot tell, which passes no gate. {entry['reason']}"
+        if doubts:
+            yield f"{name}: a verdict is cannot tell, which passes no gate. {doubts[0]}"
         elif (value := entry[name]["value"]) is None:
             yield f"{name} was not measured. {entry[name]['reason']}"
         else:
@@ -55,3 +63,32 @@ def failures(entry: dict[str, Any], gates: list[Gate], needs_verdict: bool) -> I
             for kind, group in entry["by"]["kind"].items() if MEASURES[name].is_rate else ():
                 if name in group and group[name]["n"] >= FEWEST_STEPS and gate.fails(group[name]["value"]):
                     yield f"{name} is {group[name]['value']:.3g} under {kind} swaps, {side} {bound:g}."
+
+
+def supervised(diagnose: Callable[[], int]) -> int:
+    """Run the diagnosis in a child, and take the exit code from what it returns.
+
+    A user's code can end its process with any code, as by `os._exit(0)`, and that must not pass for a verdict.
+    """
+    ours, childs = socket.socketpair()
+    child = os.fork()
+    if not child:
+        ours.close()
+        threading.Thread(target=_end_with_parent, args=(childs,), daemon=True).start()
+        code = diagnose()
+        childs.send(bytes([code]))
+        return code
+
+    ended = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    with ours, childs:
+        try:
+            return ours.recv(1, socket.MSG_DONTWAIT)[0]
+        except BlockingIOError:
+            if ended in (0, 1):
+                raise UserError(f"--agent or --reader ended the process with {ended}, before any verdict.") from None
+            return ended if ended > 0 else 128 - ended
+
+
+def _end_with_parent(connection: socket.socket) -> None:
+    connection.recv(1)
+    os._exit(130)

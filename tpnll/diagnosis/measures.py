@@ -15,6 +15,7 @@ class About(NamedTuple):
 DECISIVE = {
     "decisive_accuracy": About("At the decisive step, the vanilla action is the recorded one.", good="high"),
     "decisive_consistency": About("Repeated: that action survives a swap that makes it wrong.", good="low"),
+    "decisive_excluded": About("A reply there is cut off, unparsed or failed, vanilla or swapped.", good="low"),
     "followed": About("It does what the swap asks for instead, where that is known.", good="high"),
     "other": About("It does neither, where the right action is known.", good="low"),
     "switched": About("The same as followed, but without withdrawals.", good="high"),

@@ -10,7 +10,7 @@ from rapidfuzz.distance import Indel
 
 from tpnll.diagnosis import plots
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, cell
-from tpnll.files import write_whole
+from tpnll.files import is_ours, write_output
 
 PAGE_BYTES = 4_000_000  # of failing cases
 
@@ -48,12 +48,12 @@ def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) ->
         "curves": plots.curves(measured),
         "attention": plots.attention(measured),
     }
-    for stale in folder.glob("report-cases-*.html"):
+    for stale in filter(is_ours, folder.glob("report-cases-*.html")):
         stale.unlink()
     names = [page_name(number) for number in range(len(pages))]
     for number, cases in enumerate(pages):
         html = environment.get_template("report.html").render(**found, **report, cases=cases, page=number, pages=names)
-        write_whole(folder / names[number], html.encode(errors="replace").decode())
+        write_output(folder / names[number], html)
 
 
 def page_name(number: int) -> str:

@@ -2,21 +2,21 @@
 
 import json
 import math
-import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from tpnll import ranks
-from tpnll.cli import UserError, printable, say
+from tpnll.cli import UserError, masked, printable, say
 from tpnll.data.dialogues import swapped
-from tpnll.data.probe_files import json_line
 from tpnll.diagnosis import pages, replies
 from tpnll.diagnosis.measures import HEADLINES, OUTCOMES, cell
 from tpnll.diagnosis.questions import Case, Probe, Question
 from tpnll.diagnosis.samples import overlap_in_words
 from tpnll.diagnosis.store import Store
-from tpnll.files import FORMAT, write_whole
+from tpnll.files import FORMAT, json_line, output, write_output
 from tpnll.perturb import Swap, goal, probe_row
 
 IN_TERMINAL = (
@@ -91,9 +91,15 @@ class Report:
     """It takes each checkpoint as it is finished, so that only one checkpoint's samples are in memory."""
 
     def __init__(
-        self, folder: Path, cases: Sequence[Case], origin: str, seed: int, trained_on: dict[str, int] | None = None
+        self,
+        folder: Path,
+        cases: Sequence[Case],
+        origin: str,
+        seed: int,
+        trained_on: dict[str, Any] | None = None,
+        probes_file: str | None = None,
     ) -> None:
-        self.folder = folder
+        self.folder, self.probes_file = folder, probes_file
         self.about = {"data": origin, "episodes": len(cases), "seed": seed, "trained_on": trained_on}
         self.overlap = overlap_in_words(trained_on) if trained_on else ""
         self.probes = [probe_row(c.episode.name, c.episode.task, c.episode.actions, c.changes) for c in cases]
@@ -101,9 +107,7 @@ class Report:
         self.examples: dict[str, list[dict[str, Any]]] = {}  # each checkpoint's decisive steps
 
     def __enter__(self) -> Self:
-        self.draft = self.folder / ".samples.jsonl" if ranks.RANK == 0 else Path(os.devnull)
-        created(self.folder)
-        self.samples = self.draft.open("w")
+        self.samples = tempfile.TemporaryFile("w+", dir=created(self.folder))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -116,14 +120,18 @@ class Report:
             sample |= {"step": probe.step, "variant": probe.variant, "tools": question.step.tools}
             sample |= {"messages": [m.plain() for m in question.step.prompt], "recorded": question.step.reply.action}
             sample |= {"scored": [message.action for message in question.scored], "answer": seen.answers[probe[1:]]}
-            print(json.dumps(sample | (seen.reply(*probe[1:])._asdict() if question.writes else {})), file=self.samples)
+            if question.writes:
+                sample |= seen.reply(*probe[1:])._asdict()
+            if ranks.RANK == 0:
+                print(json.dumps(masked(sample)), file=self.samples)
         examples, failing = list[dict[str, Any]](), list[dict[str, Any]]()
         for number, seen in enumerate(evidence):
             for name, variant, swap in sorted(seen.case.decisive_swaps, key=lambda one: one[0] != "held_out"):
                 examples.append(example := _example(seen, name, variant, swap))
                 if example["outcome"] in ("repeated", "other"):
                     prompt = asked[Probe(number, name, example["step"], variant)].step.prompt
-                    failing.append(example | {"agent": entry["name"], "prompt": prompt})
+                    turns = [(m.role, m.content + (m.action if m.tool_calls else "")) for m in prompt]
+                    failing.append(example | {"agent": entry["name"], "prompt": turns})
         failing.sort(key=lambda example: (not example["repeats"], example["kind"], -(example["probability"] or 0)))
         self.examples[entry["name"]], self.failing[entry["run"]] = examples, failing
 
@@ -150,17 +158,20 @@ class Report:
         """`values` are each run's, by episode. With the probes, they make this report a baseline for later."""
         if ranks.RANK:
             return
-        self.samples.close()
-        self.draft.replace(self.folder / "samples.jsonl")
-        write_whole(self.folder / "probes.jsonl", "".join(json_line(row) + "\n" for row in self.probes))
+        with output(self.folder / "samples.jsonl") as draft, draft.open("w") as file:
+            self.samples.seek(0)
+            shutil.copyfileobj(self.samples, file)
+        probes = self.folder / "probes.jsonl"
+        if not (self.probes_file and Path(self.probes_file).resolve() == probes.resolve()):  # else it is the user's
+            write_output(probes, "".join(json_line(row) + "\n" for row in self.probes))
         story = self._story()
         found = {"format": FORMAT, **self.about, "checkpoints": entries, "differences": differences}
         found |= {"writer": writer, "example": story}
         whole = found | {"probes": self.probes, "values": values or {}}
-        write_whole(self.folder / "report.json", json.dumps(whole, indent=1) + "\n")
+        write_output(self.folder / "report.json", json.dumps(masked(whole), indent=1) + "\n")
         last = {entry["run"]: entry for entry in entries}
         failing = [case for run, entry in last.items() if "error" not in entry for case in self.failing[run]]
-        pages.write(self.folder, found | {"overlap": self.overlap}, failing)
+        pages.write(self.folder, masked(found | {"overlap": self.overlap}), masked(failing))
         lines = list(_terminal(entries, differences, story))
         if self.overlap:
             lines.append(self.overlap)
@@ -199,6 +210,8 @@ def _terminal(entries: list[Any], differences: list[Any], story: dict[str, Any])
     yield ""
     for entry in entries:
         yield f"{entry['name']}: {entry['verdict']}. {entry['reason']}"
+        if entry.get("set_apart", {}).get("failed"):
+            yield "  {failed:,} of its {replies:,} replies failed, the first with: {error}".format(**entry["set_apart"])
         if entry.get("reused"):
             yield f"  {entry['reused']:,} of its answers are from an earlier run, and were not asked again."
         if "usage" in entry and entry["usage"]["prompt_tokens"] is not None:

@@ -27,7 +27,7 @@ class Sample:
     coverage: dict[str, dict[str, int]]
     writer: dict[str, Any] | None = None  # counts of its proposals
     origin: str = ""
-    trained_on: dict[str, int] | None = None  # from `overlap`
+    trained_on: dict[str, Any] | None = None  # from `overlap`
 
 
 def draw(
@@ -111,7 +111,7 @@ def case_of(episode: Episode, changes: Perturbations, seed: int) -> Case:
     return Case(episode, changes, decisive + drawn)
 
 
-def overlap(cases: Sequence[Case], trained: Trained) -> dict[str, int] | None:
+def overlap(cases: Sequence[Case], trained: Trained) -> dict[str, Any] | None:
     """How many of the sample's episodes and decisive swaps were trained on. None if no run lists its training."""
     if not trained.episodes:
         return None
@@ -121,16 +121,25 @@ def overlap(cases: Sequence[Case], trained: Trained) -> dict[str, int] | None:
         "of_episodes": len(cases),
         "swaps": sum(trained.count_swaps(case.episode, some) for case, some in zip(cases, swaps, strict=True)),
         "of_swaps": sum(map(len, swaps)),
+        "unchecked": trained.unchecked,
     }
 
 
-def overlap_in_words(counts: dict[str, int]) -> str:
-    if not (counts["episodes"] or counts["swaps"]):
-        return "No model here was trained on any of these episodes or swaps."
+def overlap_in_words(counts: dict[str, Any]) -> str:
+    sentences = []
+    if counts["episodes"] or counts["swaps"]:
+        used = (
+            "Training used {episodes} of these {of_episodes} episodes, and {swaps} of their {of_swaps} decisive swaps."
+        )
+        sentences += [
+            used.format(**counts),
+            "That can flatter a model. For a clean test, give other episodes with --data.",
+        ]
+    if counts["unchecked"]:
+        sentences.append(f"What {' and '.join(counts['unchecked'])} trained on could not be checked.")
     return (
-        "Training used {episodes} of these {of_episodes} episodes, and {swaps} of their {of_swaps} decisive swaps. "
-        "That can flatter a model. For a clean test, give other episodes with --data."
-    ).format(**counts)
+        " ".join(sentences) or "Since its starting model, no model here was trained on any of these episodes or swaps."
+    )
 
 
 def shortage(counts: dict[str, int]) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tpnll import ranks
-from tpnll.cli import UserError, progress, warn
+from tpnll.cli import UserError, masked, progress, say, warn
 from tpnll.diagnosis.agents import Agent, Answer, LocalAgent
 from tpnll.diagnosis.attention import KEYS
 from tpnll.diagnosis.questions import Question
@@ -17,16 +17,20 @@ from tpnll.files import write_whole
 class Store:
     """Each answer is written as soon as it comes. A failure is not kept, so a rerun asks again.
 
-    A remote agent may have changed behind its name. So without `reuse`, it gets back only the answers of a run that was
-    interrupted. Those lie in unfinished/ until `finish`.
+    A local model is known by its weights, and its answers always count. A remote one may change behind its name, so
+    earlier runs' answers count only with `reuse`. A run's own lie in the folder `pending` until `finish`, and count
+    again if it is to `resume`.
     """
 
-    def __init__(self, agent: Agent, folder: Path, reuse: bool = True) -> None:
+    def __init__(
+        self, agent: Agent, folder: Path, reuse: bool = False, resume: bool = False, pending: str = "unfinished"
+    ) -> None:
         self.agent, self.folder = agent, folder / "answers" / agent.identity[:24]
-        self.new_folder = self.folder if reuse or isinstance(agent, LocalAgent) else self.folder / "unfinished"
-        has_finished = (folder / "report.json").exists() or (self.folder / "finished.jsonl").exists()
-        self.answers = _read(self.folder) if self.new_folder == self.folder or not has_finished else {}
-        self.answers |= _read(self.folder / "unfinished")
+        self.is_local = isinstance(agent, LocalAgent)
+        self.new_folder = self.folder if self.is_local else self.folder / pending
+        self.answers = _read(self.folder) if reuse or self.is_local else {}
+        if reuse or resume:
+            self.answers |= _read(self.new_folder)
         self.stored = set(self.answers)  # the keys of those that an earlier run asked
 
     def missing(self, questions: Sequence[Question]) -> list[Question]:
@@ -38,7 +42,11 @@ class Store:
         return list({question.key: question for question in questions if question.key not in self.answers}.values())
 
     def fill(self, questions: Sequence[Question], what: str | None = None) -> None:
-        if not (missing := self.missing(questions)):
+        missing = self.missing(questions)
+        reused = len({question.key for question in questions} & self.stored)
+        if what and reused and not self.is_local:
+            say(f"{what}: {reused:,} answers are from an earlier run, and are not asked again.")
+        if not missing:
             return
         answers = self.agent.answer(missing)
         try:
@@ -46,18 +54,23 @@ class Store:
             with (self.new_folder / f"{ranks.RANK}.jsonl").open("a") as file:
                 for question, answer in progress(answers, what, len(missing)) if what else answers:
                     self.answers[question.key] = answer
-                    if not answer.get("error"):
+                    if _is_kept(answer):
                         print("\n" + json.dumps({question.key: answer}), end="", file=file, flush=True)
         except OSError as error:
             raise UserError(f"Cannot write to {self.folder}: {error}. Make room, or choose another --out.") from error
 
+    def close(self) -> None:
+        """Make room for the next model."""
+        if isinstance(self.agent, LocalAgent):
+            self.agent.close()
+
     def finish(self) -> None:
-        """The report is written. From now on, a remote agent's answers count only with `reuse`."""
-        if ranks.RANK or isinstance(self.agent, LocalAgent) or not self.folder.exists():
+        """The run has used its answers. From now on, a remote agent's answers count only with `reuse`."""
+        if ranks.RANK or self.is_local or not self.folder.exists():
             return
         answers = _read(self.folder) | {key: answer for key, answer in self.answers.items() if _is_kept(answer)}
         write_whole(self.folder / "finished.jsonl", "".join(json.dumps({k: v}) + "\n" for k, v in answers.items()))
-        for path in [*self.folder.glob("unfinished/*"), *self.folder.glob("[0-9]*.jsonl")]:
+        for path in [*self.new_folder.glob("*.jsonl"), *self.folder.glob("[0-9]*.jsonl")]:
             path.unlink()
 
 
@@ -71,7 +84,8 @@ def _read(folder: Path) -> dict[str, Answer]:
 
 
 def _is_kept(answer: object) -> bool:
-    return isinstance(answer, dict) and not answer.get("error")
+    """One that quotes a key is asked again, since a masked one would no longer equal the log's."""
+    return isinstance(answer, dict) and not answer.get("error") and json.dumps(masked(answer)) == json.dumps(answer)
 
 
 def _is_sound(question: Question, answer: Answer) -> bool:

@@ -1,5 +1,6 @@
 """Who is diagnosed, and on which episodes."""
 
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields
@@ -13,7 +14,7 @@ from tpnll.data.episodes import Episode, Message, Step, agent_turn
 from tpnll.data.pools import read_pool
 from tpnll.data.records import read_records
 from tpnll.data.sources import Paths, files_of, read_files
-from tpnll.data.trained import Trained
+from tpnll.data.trained import SWAPS, Trained
 from tpnll.data.trajectories import Reading
 from tpnll.data.writer import Writer
 from tpnll.diagnosis.agents import Agent, Answer, LocalAgent
@@ -21,7 +22,7 @@ from tpnll.diagnosis.endpoints import Requests, endpoint_agent, file_agent
 from tpnll.diagnosis.questions import Question
 from tpnll.diagnosis.replies import Judge
 from tpnll.diagnosis.store import Store
-from tpnll.envs import DEMONSTRATIONS, HELD_OUT_TASKS
+from tpnll.envs import BUILT_IN, DEMONSTRATIONS, HELD_OUT_TASKS
 from tpnll.envs.rollouts import Environments, Playing, Rollout
 from tpnll.files import digest, read_json
 from tpnll.lm import models
@@ -81,6 +82,15 @@ def file_subjects(paths: Sequence[str], style: Style, requests: Requests) -> lis
     return [Subject(path, path, None, partial(agent, path)) for path in paths]
 
 
+class UntrustedCode(UserError):
+    """People download run folders, so a file that one names runs only if this command line names it too."""
+
+    def __init__(self, run: Path, flag: str, file: str) -> None:
+        super().__init__(
+            f"The episodes of {run} need the code in {file}. If you trust it, add {shlex.join([flag, file])}"
+        )
+
+
 class Origin(NamedTuple):
     """Where the episodes come from: files that are read in some way, or the environment of a GRPO run."""
 
@@ -88,9 +98,12 @@ class Origin(NamedTuple):
     reading: Reading
     tools: str | None = None
     played: Path | None = None  # that run
+    env: str | None = None
 
 
-def origin_of(names: Sequence[str], data: Paths, reading: Reading, tools: str | None = None) -> Origin:
+def origin_of(
+    names: Sequence[str], data: Paths, reading: Reading, tools: str | None = None, env: str | None = None
+) -> Origin:
     """Without `data`, it is the first run's, with its validation data."""
     reading = Reading(**{field.name: getattr(reading, field.name) for field in fields(Reading)})
     runs = [run for name in names if (run := run_of(name))]
@@ -98,7 +111,11 @@ def origin_of(names: Sequence[str], data: Paths, reading: Reading, tools: str | 
         return Origin([path for path, _ in files_of(data)], reading, tools)
     run = read_json(runs[0] / "run.json")["settings"]
     if "env" in run:
-        return Origin([], reading, tools, played=runs[0])
+        if not env and run["env"] not in BUILT_IN:
+            raise UntrustedCode(runs[0], "--env", run["env"])
+        return Origin([], reading, tools, runs[0], env or run["env"])
+    if run.get("reader") and not reading.reader:
+        raise UntrustedCode(runs[0], "--reader", run["reader"])
     given = {name: value or run.get(name) for name, value in asdict(reading).items()}
     paths = [path for path, _ in files_of(run["data"])]
     if run.get("eval_data"):
@@ -120,9 +137,9 @@ def find_episodes(names: Sequence[str], data: Paths, reading: Reading, count: in
 
 
 def read_origin(origin: Origin, count: int) -> Found:
-    if origin.played:
+    if origin.played and origin.env:
         run = read_json(origin.played / "run.json")["settings"]
-        return _played_episodes(origin.played, run["env"], run["split"], count)
+        return _played_episodes(origin.played, origin.env, run["split"], count)
     by_file = read_files(origin.paths or [str(DEMONSTRATIONS)], origin.reading)
     episodes = [episode for in_file in by_file for episode in in_file]
     kinds, held_out = {goal(episode.task)[:2] for episode in episodes}, []
@@ -133,9 +150,17 @@ def read_origin(origin: Origin, count: int) -> Found:
 
 
 def trained_on(subjects: Iterable[Subject]) -> Trained:
-    """By the runs behind these models, back to their first starting model."""
-    folders = [Path(subject.name).resolve() for subject in subjects if Path(subject.name).is_dir()]
-    return Trained({run for folder in folders for run in runs_behind(str(folder))})
+    """By the runs behind these models, back to their first starting model. Whatever lists no training is unchecked."""
+    runs, unchecked = set[Path](), set[str]()
+    for subject in subjects:
+        behind = runs_behind(str(Path(subject.name).resolve()))
+        runs.update(behind)
+        unchecked.update(run.name for run in behind if not (run / SWAPS).exists())
+        start = Path(list(behind.values())[-1]["model"] if behind else subject.name)
+        was_tuned = (start / models.NOTE).exists() or (start / "adapter_config.json").exists()
+        if not behind or was_tuned or (start.is_absolute() and not start.exists()):
+            unchecked.add(start.name)
+    return Trained(runs, sorted(unchecked))
 
 
 def _played_episodes(run: Path, env: str, split: str, count: int) -> Found:
@@ -162,7 +187,7 @@ def _winning_rollouts(path: Path) -> list[Episode]:
     return [episode for episode in Reading(skip_bad=True).read(path) if episode.name in won]
 
 
-def _helper(name: str, url: str | None, requests: Requests, key_variable: str) -> Agent:
+def helper(name: str, url: str | None, requests: Requests, key_variable: str) -> Agent:
     """A judge or a writer: a model at `url`, or else on this machine."""
     if url:
         return endpoint_agent(url, name, Style(), requests, key_variable=key_variable)
@@ -173,26 +198,23 @@ def _question(text: str) -> Question:
     return Question(Step((Message("user", text), agent_turn("")), 1))
 
 
-def open_writer(name: str, url: str | None, folder: Path) -> Writer:
+def open_writer(name: str, url: str | None, folder: Path, reuse: bool, resume: bool) -> tuple[Writer, Store]:
     """Its answers are stored in `folder`. The first rank asks for all, so that all have the same probes."""
+    store = Store(helper(name, url, Requests(), "TPNLL_WRITER_API_KEY"), folder, reuse, resume)
 
     def write(prompts: list[str]) -> list[Answer]:
-        store, questions = (
-            Store(_helper(name, url, Requests(), "TPNLL_WRITER_API_KEY"), folder),
-            [*map(_question, prompts)],
-        )
+        questions = [_question(prompt) for prompt in prompts]
         say(f"To ask of the writer, {name}: {len(store.missing(questions)):,} requests.")
         with ranks.together():
             store.fill([] if ranks.RANK else questions, "writer")
         answers = ranks.gather(store.answers)[0]
+        store.close()
         return [answers[question.key] for question in questions]
 
-    return Writer(name, write)
+    return Writer(name, write), store
 
 
-def open_judge(name: str, url: str | None, requests: Requests, folder: Path, key_variable: str) -> Judge:
-    """Its answers are stored in `folder`."""
-    store = Store(_helper(name, url, requests, key_variable), folder)
+def judge_of(name: str, store: Store) -> Judge:
 
     def judge(text: str) -> bool | None:
         question = _question(text)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -13,7 +13,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from tpnll.cli import UserError, warn
+from tpnll.cli import UserError, map_text, warn
 from tpnll.data.calls import EXAMPLE, Call, CallReader, Tools, json_calls, readers_like
 from tpnll.data.episodes import Message, ToolCall, agent_turn, split_thought, thinking
 
@@ -327,11 +327,3 @@ def _checked(before: str, calls: list[Call]) -> tuple[str, list[Call]]:
     if not all(isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls):
         raise ValueError("a call needs a name, and an object as its arguments")
     return before, calls
-
-
-def map_text(function: Callable[[str], str], value: Any, keys: Callable[[str], str] = str) -> Any:
-    if isinstance(value, dict):
-        return {keys(key): map_text(function, item, keys) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_text(function, item, keys) for item in value]
-    return function(value) if isinstance(value, str) else value

@@ -10,10 +10,10 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from tpnll.cli import UserError
+from tpnll.cli import UserError, map_text
 from tpnll.data.calls import Tools
 from tpnll.data.episodes import Message, Step, ToolCall
-from tpnll.lm.chat import ANCHOR, CALL, ESCAPE, QUESTION, RESULT, THINK, Chat, map_text, warn_once
+from tpnll.lm.chat import ANCHOR, CALL, ESCAPE, QUESTION, RESULT, THINK, Chat, warn_once
 
 REGIONS = ("task", "admissible", "observation", "history", "instructions")  # where they nest, the first one wins
 LABELS = (*REGIONS, "template")

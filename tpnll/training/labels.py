@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from tpnll import ranks
-from tpnll.cli import UserError, cache_folder, printable, say, warn
+from tpnll.cli import UserError, masked, printable, say, warn
 from tpnll.data import dialogues
 from tpnll.data.actions import calls_of
 from tpnll.data.episodes import Episode, Message, ToolCall, agent_turn, without_thought
-from tpnll.data.probe_files import json_line
 from tpnll.data.trained import read_swaps
 from tpnll.diagnosis import replies
-from tpnll.diagnosis.agents import Agent
 from tpnll.diagnosis.questions import step_of, with_action
 from tpnll.diagnosis.store import Store
-from tpnll.files import digest, write_whole
+from tpnll.files import digest, json_line, write_whole
 from tpnll.lm import models
 from tpnll.lm.prompts import Style, styled
 from tpnll.perturb import Swap
@@ -34,7 +32,7 @@ STANDS_DOWN = "Understood. I will not go ahead."  # the label of a withdrawn too
 
 
 def labelled(
-    batches: list[list[Draw]], teacher: Agent | None, source: models.Source | None = None, run: Path | None = None
+    batches: list[list[Draw]], teacher: Store | None, source: models.Source | None = None, run: Path | None = None
 ) -> list[list[Draw]]:
     """Each swap with its label, or with the reason why it has none. The labels that `run` has are not asked again."""
     stored = {_key(row): row for row in read_swaps(run) if row["label"] or row["dropped"]} if run else {}
@@ -82,7 +80,7 @@ def right_reply(draw: Draw) -> Message | None:
 
 
 def _key(row: dict[str, Any]) -> str:
-    return digest([row["digest"], row["replacement"], row["edits"]])
+    return digest(masked([row["digest"], row["replacement"], row["edits"]]))
 
 
 def _recalled(draw: Draw, row: dict[str, Any]) -> Draw:
@@ -137,19 +135,19 @@ def _origin(draw: Draw) -> str:
     return f"{STANDS_DOWN!r} for a withdrawn call" if is_stock else "the teacher's reply"
 
 
-def show_requests(draws: Sequence[Draw], teacher: Agent | None, scale: float = 1.0) -> None:
+def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1.0) -> None:
     """For --dry-run. The whole run has `scale` times as many draws."""
     right = sum(bool(right_reply(draw)) for draw in draws)
     lines = [f"\nLabels: {right * scale:,.0f} swaps have a probe's right action."]
     if teacher:
         asked = [
-            question(draw, step, teacher.style, draw.swap)
+            question(draw, step, teacher.agent.style, draw.swap)
             for draw in draws
             if draw.swap and not right_reply(draw)
             for step in steps_to_ask(draw, draw.swap)
         ]
-        missing = Store(teacher, cache_folder() / "teacher").missing(asked)
-        tokens = sum(map(teacher.tokens, missing))
+        missing = teacher.missing(asked)
+        tokens = sum(map(teacher.agent.tokens, missing))
         lines.append(
             f"To ask of the teacher: {len(missing) * scale:,.0f} requests that are not cached, with about "
             f"{tokens * scale:,.0f} prompt tokens. A step whose action changes is asked again under its own task."

@@ -34,7 +34,7 @@ def estimate(
     """`reference` and `generates` are for GRPO, which keeps a second model and may sample from a third."""
     config = AutoConfig.from_pretrained(source.weights, trust_remote_code=False)
     with torch.device("meta"):
-        model = auto_class(config).from_config(config)
+        model = auto_class(config).from_config(config, trust_remote_code=False)
     config = config.get_text_config()
     weights, head = model.num_parameters(), model.get_output_embeddings()
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]

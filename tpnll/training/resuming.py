@@ -17,10 +17,9 @@ from tpnll.lm import models
 FREE = {
     *("out", "resume", "save_every", "eval_every", "keep", "tensorboard", "fsdp", "micro_tokens", "checkpointing"),
     *("model", "ref", "chat_template", "data", "reader", "pool", "pairs", "dry_run", "timeout", "workers"),
-    *("eval_data", "tools", "probes", "teacher_url", "neighbours_by"),
+    *("eval_data", "tools", "probes", "teacher_url", "reuse", "neighbours_by"),
 }
 LENGTH = {"max_steps", "epochs"}  # a finished run may raise these
-LOGS = "metrics.jsonl", "eval.jsonl", "rollouts.jsonl"
 TOKENIZER = "tokenizer or chat template"
 
 
@@ -59,11 +58,11 @@ def _reading(path: Path) -> Iterator[Path]:
         raise UserError(f"{path} is missing or damaged ({error!r:.200}). Restore it from a copy.") from error
 
 
-def check_files(folder: Path) -> None:
+def check_files(folder: Path, logs: list[Path]) -> None:
     """The newest checkpoint must be the last that was saved, and whole."""
     record, done = read_json(folder / "run.json"), last_saved(folder)
     latest = folder / f"step-{done:06}"
-    logged = {name: [step for step, _ in log_lines(folder / name)] for name in LOGS}
+    logged = {path.name: [step for step, _ in log_lines(path)] for path in logs}
     saved = record.get("saved")
     if saved is None:  # the first release did not note it. A kill during its last save would have left a draft.
         last = max(logged["metrics.jsonl"], default=0)

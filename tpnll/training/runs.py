@@ -20,12 +20,11 @@ from safetensors import SafetensorError
 
 import tpnll
 from tpnll import ranks, stopping
-from tpnll.cli import UserError, need, progress, say, warn
-from tpnll.data.probe_files import json_line
+from tpnll.cli import UserError, masked, need, progress, public_url, say, warn
 from tpnll.data.sources import files_of, with_copies
 from tpnll.data.trained import SWAPS
 from tpnll.envs import BUILT_IN
-from tpnll.files import FORMAT, locked, sync, write_checksums, write_whole
+from tpnll.files import FORMAT, json_line, locked, refuse_overwriting, sync, write_checksums, write_output, write_whole
 from tpnll.lm import models
 from tpnll.training import resuming
 from tpnll.training.optimizer import Optimizer
@@ -78,8 +77,12 @@ class Run:
         hashes: dict[str, str],
         stride: int = 1,
         hashes_after: Callable[[int], dict[str, str]] = lambda _: {},
+        logs: Iterable[str] = ("metrics", "eval"),
     ) -> None:
         self.flags: dict[str, Any] = flags | {"model": source.name}
+        self.logs = [Path(flags["out"], f"{name}.jsonl") for name in logs]
+        if flags.get("teacher_url"):
+            self.flags["teacher_url"] = public_url(flags["teacher_url"])
         for name in ("data", "eval_data"):  # the diagnosis may run from another folder
             if files := [with_copies(str(Path(path).resolve()), n) for path, n in files_of(flags.get(name))]:
                 self.flags[name] = files if files[1:] else files[0]
@@ -103,7 +106,7 @@ class Run:
                 if ranks.RANK == 0:
                     self._claim()
             self.done = self.saved = resuming.last_saved(self.folder)
-            evaluations = resuming.log_lines(self.folder / "eval.jsonl")
+            evaluations = resuming.log_lines(self.folder / "eval.jsonl") if self.logs[1:] else ()
             self.evaluated = {step for step, _ in evaluations if step <= self.done}
             if len(set(ranks.gather((self.done, (self.folder / "run.json").exists())))) > 1:
                 raise UserError(
@@ -126,13 +129,16 @@ class Run:
         with _writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             self.stack.enter_context(locked(self.folder))
+        inputs = [path for name in ("data", "eval_data") for path, _ in files_of(self.flags.get(name))]
+        inputs += [self.flags.get(name) for name in ("pool", "pairs", "probes", "tools")]
+        refuse_overwriting([*self.logs, self.folder / SWAPS], inputs)
         if (self.folder / "run.json").exists():
             if not self.flags["resume"]:
                 raise UserError(f"{self.folder} holds a run. Add --resume to continue it, or choose another --out.")
-            resuming.check_files(self.folder)
+            resuming.check_files(self.folder, self.logs)
             resuming.check_flags(self.folder, self.flags, self.hashes_after, self.total, self.stride)
-        elif models.checkpoints(self.folder) or (self.folder / "metrics.jsonl").exists():
-            raise UserError(f"{self.folder} holds checkpoints or metrics, but no run.json. Choose another --out.")
+        elif taken := [*filter(Path.exists, self.logs), *self.folder.glob("step-*"), *self.folder.glob(".step-*")]:
+            raise UserError(f"{self.folder} holds {taken[0].name}, but no run.json. Choose another --out.")
         else:
             with _writing(self.folder):
                 self._write_record(saved=0)
@@ -158,7 +164,7 @@ class Run:
             for draft in self.folder.glob(".step-*"):
                 shutil.rmtree(draft)
             _prune(self.folder, self.flags["keep"])
-            for path in filter(Path.exists, (self.folder / name for name in resuming.LOGS)):
+            for path in filter(Path.exists, self.logs):
                 write_whole(path, "".join(line for step, line in resuming.log_lines(path) if step <= self.done))
             start = {"weights": self.source.weights, "adapter": self.source.adapter}
             _update_json(self.folder / "step-000000" / models.NOTE, start)
@@ -215,7 +221,7 @@ class Run:
         """Before the first update, so that a resumed run and the diagnosis know what the run trains on."""
         with ranks.together(), _writing(self.folder):
             if ranks.RANK == 0:
-                write_whole(self.folder / SWAPS, "".join(dict.fromkeys(json_line(row) + "\n" for row in rows)))
+                write_output(self.folder / SWAPS, "".join(dict.fromkeys(json_line(row) + "\n" for row in rows)))
 
     def _restore_optimizer(self) -> None:
         try:
@@ -268,7 +274,7 @@ class Run:
         if ranks.RANK == 0:
             record = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in record.items()}
             with _writing(self.folder), (self.folder / f"{log}.jsonl").open("a") as file:
-                file.write(json.dumps(record) + "\n")
+                file.write(json.dumps(masked(record)) + "\n")
             for name, value in record.items():
                 if self.board and isinstance(value, int | float) and name != "step" and log != "rollouts":
                     self.board.add_scalar(f"{log}/{name}", value, record["step"])

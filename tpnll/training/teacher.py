@@ -1,12 +1,10 @@
 """The teacher of the relabel objective: what it is asked, and which of its replies become labels."""
 
-import gc
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
-
-import torch
 
 from tpnll import ranks
 from tpnll.cli import UserError, cache_folder, say
@@ -18,9 +16,10 @@ from tpnll.diagnosis.agents import Agent, Answer, LocalAgent
 from tpnll.diagnosis.endpoints import Requests, endpoint_agent
 from tpnll.diagnosis.questions import Question, shown_step
 from tpnll.diagnosis.store import Store
+from tpnll.files import digest
 from tpnll.lm import models
 from tpnll.lm.chat import calling
-from tpnll.lm.prompts import Prompting, Style
+from tpnll.lm.prompts import Style
 from tpnll.perturb import Swap
 from tpnll.training.batches import Draw
 from tpnll.training.reference import locate_reference
@@ -33,17 +32,23 @@ PROSE = "the teacher's reply is prose, which cannot be compared with the recorde
 TALKS = "the teacher only talks, where the log has an action"
 
 
-def open_teacher(name: str | None, url: str | None, source: models.Source | None, prompting: Prompting) -> Agent | None:
-    """The model `name`, here or at `url`, or else the starting one. It gets the prompts that `source` is trained on."""
-    if url and not name:
+def open_teacher(flags: Any, source: models.Source | None) -> Store | None:
+    """--teacher, or else the starting model, with its stored answers. It gets the prompts that `source` trains on."""
+    agent: Agent
+    if flags.teacher_url and not flags.teacher:
         raise UserError("--teacher-url needs the model's name there. Give it as --teacher.")
-    if url and name:
-        style = source.style if source else models.given_style(Style(), prompting)
-        style = replace(style, template_kwargs={}, max_new_tokens=prompting.max_new_tokens)
-        return endpoint_agent(url, name, style, Requests(), "TPNLL_TEACHER_API_KEY")
-    if not source:
-        return LocalAgent(models.locate(name, prompting)) if name else None
-    return LocalAgent(locate_reference(name, source, prompting))
+    if flags.teacher_url:
+        style = source.style if source else models.given_style(Style(), flags)
+        style = replace(style, template_kwargs={}, max_new_tokens=flags.max_new_tokens)
+        agent = endpoint_agent(flags.teacher_url, flags.teacher, style, Requests(), "TPNLL_TEACHER_API_KEY")
+    elif source:
+        agent = LocalAgent(locate_reference(flags.teacher, source, flags))
+    elif flags.teacher:
+        agent = LocalAgent(models.locate(flags.teacher, flags))
+    else:
+        return None
+    run = digest([str(Path(flags.chat_file or flags.out).resolve())])[:16]
+    return Store(agent, cache_folder() / "teacher", flags.reuse, flags.resume, pending=f"unfinished-{run}")
 
 
 def steps_to_ask(draw: Draw, swap: Swap) -> list[int]:
@@ -59,9 +64,9 @@ def question(draw: Draw, step: int, style: Style, swap: Swap | None) -> Question
     return Question(shown_step(draw.episode, swap or Swap(draw.episode.task), step, style))
 
 
-def teach(draws: Sequence[Draw], teacher: Agent) -> list[Draw]:
+def teach(draws: Sequence[Draw], store: Store) -> list[Draw]:
     """Label each draw's first step where the teacher acts as recorded under its own task, and not under the swap."""
-    store = Store(teacher, cache_folder() / "teacher")
+    teacher = store.agent
     places = [(i, step) for i, draw in enumerate(draws) if draw.swap for step in steps_to_ask(draw, draw.swap)]
     swapped = _ask(store, {(i, step): question(draws[i], step, teacher.style, draws[i].swap) for i, step in places})
     doubts = {(i, step): _doubt(draws[i], step, answer, is_swapped=True) for (i, step), answer in swapped.items()}
@@ -70,9 +75,8 @@ def teach(draws: Sequence[Draw], teacher: Agent) -> list[Draw]:
     doubts |= {(i, step): _doubt(draws[i], step, answer, is_swapped=False) for (i, step), answer in vanilla.items()}
     if failed := [answer["error"] for answer in (*swapped.values(), *vanilla.values()) if answer.get("error")]:
         say(f"{len(failed)} requests to the teacher failed, such as: {failed[0]}")
-    vars(teacher).pop("model", None)  # a local one's weights make room for the model that trains
-    gc.collect()
-    torch.cuda.empty_cache()
+    store.finish()
+    store.close()
 
     taught = [draw._replace(dropped=REPEATS) for draw in draws]
     for i, step in reversed(places):  # so that the first step with a label wins

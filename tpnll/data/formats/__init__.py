@@ -2,17 +2,16 @@
 
 import re
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from tpnll.cli import UserError
-from tpnll.data.calls import literal
 from tpnll.data.episodes import find_action
 from tpnll.data.formats.apis import plain_request
 from tpnll.data.formats.fields import CONTENT, READER, Turn, as_text, listed, pick
 from tpnll.data.formats.text import END, transcript, untemplated
+from tpnll.data.formats.tools import tool_schemas
 from tpnll.data.formats.turns import Log, add_turns, is_turn, role_name, role_of
-from tpnll.data.records import flaw, parse_json, refuse, without_nulls
+from tpnll.data.records import parse_cell, without_nulls
 
 CONVERSATION = ("messages", "conversations", "conversation", "contents", "traj", "trajectory", "chat", "transcript")
 PROMPT = ("prompt", "instruction", "input", "query", "question")
@@ -103,15 +102,6 @@ def as_turns(value: Any) -> list[Turn]:
     return value if isinstance(value, list) else []
 
 
-def parse_cell(text: str, what: str) -> Any:
-    """A list that a table holds as text: JSON, or what pandas writes, which is Python."""
-    if re.match(r"\s*+\[\s*+\{'", text):
-        with suppress(ValueError):
-            value = literal(text)
-            return refuse(f"{what}: {problem}") if (problem := flaw(value)) else value
-    return parse_json(text, what)
-
-
 def structured(value: Any) -> Any:
     """The turns that a text holds as JSON. Any other value stays as it is."""
     if isinstance(value, str) and re.match(r"\s*+\[?\s*+\{", value):
@@ -168,28 +158,3 @@ def other_tools(record: Any) -> Any:
     with suppress(UserError):
         return list(tool_schemas(pick(record, "tool_definitions", "available_tools")))
     return None
-
-
-def tool_schemas(value: Any) -> tuple[dict[str, Any], ...]:
-    """Schemas in OpenAI's form, from a list of bare or wrapped ones, or from that list as text."""
-    return parse_schemas(as_text(value)) if value else ()
-
-
-@lru_cache(maxsize=64)  # records with the same tools share them
-def parse_schemas(text: str) -> tuple[dict[str, Any], ...]:
-    functions = [pick(schema, "function") or schema for schema in listed(parse_cell(text, "the tools"))]
-    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
-        raise UserError("the tools are not a list of schemas. Give each one a `name`.")
-    if any(map(has_null_property, functions)):
-        functions = without_nulls(functions)
-    return tuple({"type": "function", "function": dict(openai_fields(function))} for function in functions)
-
-
-def has_null_property(function: dict[str, Any]) -> bool:
-    """No schema has one, except where Arrow gave each tool the properties of all."""
-    properties = pick(pick(function, "parameters", "input_schema"), "properties")
-    return isinstance(properties, dict) and None in properties.values()
-
-
-def openai_fields(function: dict[str, Any]) -> list[tuple[str, Any]]:
-    return [("parameters" if key == "input_schema" else key, value) for key, value in function.items() if key != "type"]

@@ -6,7 +6,6 @@ from tpnll.cli import UserError
 from tpnll.data.formats.fields import READER, ROLE, Turn, as_text, listed, nested, pick
 
 LANGCHAIN_ROLES = ("human", "ai", "system", "tool", "function", "chat")
-SCHEMA_TYPES = ("OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL")
 
 
 def plain_turn(turn: Any) -> Any:
@@ -108,11 +107,8 @@ def plain_request(record: Any) -> Any:
         found["system"] = pick(record, "instructions")
     if pick(record, "contents") is not None:
         system = pick(settings, "systeminstruction", "system_instruction")
-        found |= {"system": pick(system, "parts") or system, "tools": gemini_tools(pick(settings, "tools"))}
-    if (tools := nested(record, "toolconfig", "tools")) is not None:
-        found["tools"] = [
-            bedrock_tool(spec) for tool in listed(tools) if isinstance(spec := pick(tool, "toolspec"), dict)
-        ]
+        found |= {"system": pick(system, "parts") or system, "tools": pick(settings, "tools")}
+    found["tools"] = found.get("tools") or nested(record, "toolconfig", "tools")
     return record | {key: value for key, value in found.items() if value}
 
 
@@ -123,33 +119,3 @@ def response_turns(response: Any) -> list[Any]:
     if isinstance(message, dict):
         return [{"role": "assistant"} | {key: value for key, value in message.items() if value is not None}]
     return output if isinstance(output := pick(response, "output"), list) else []
-
-
-def gemini_tools(tools: Any) -> list[Any]:
-    functions = [
-        f for tool in listed(tools) for f in listed(pick(tool, "functiondeclarations", "function_declarations"))
-    ]
-    schemas = []
-    for function in functions:
-        parameters = pick(function, "parameters", "parametersjsonschema", "parameters_json_schema")
-        schema = {
-            "name": pick(function, "name"),
-            "description": pick(function, "description"),
-            "parameters": parameters,
-        }
-        schemas.append(json_schema(schema))
-    return schemas
-
-
-def json_schema(schema: Any, key: str = "") -> Any:
-    """Gemini's types are in capitals, and its SDK writes null for each field that is not set."""
-    if isinstance(schema, dict):
-        return {key: json_schema(value, key) for key, value in schema.items() if value is not None}
-    if isinstance(schema, list):
-        return [*map(json_schema, schema)]
-    return schema.lower() if key == "type" and schema in SCHEMA_TYPES else schema
-
-
-def bedrock_tool(spec: dict[str, Any]) -> dict[str, Any]:
-    named = {key: value for key, value in spec.items() if key in ("name", "description")}
-    return named | {"parameters": nested(spec, "inputschema", "json")}
