@@ -25,43 +25,31 @@ from typing import Any, NamedTuple
 from rapidfuzz.distance import Levenshtein
 
 from tpnll import ranks
+from tpnll.agents import Answer, Question, Requests, open_agent
+from tpnll.agents.regions import KEYS
+from tpnll.agents.store import Store, usage
 from tpnll.cli import UserError, flag, launch, refuse_idle, say, warn
-from tpnll.data.actions import Outcome, operations
-from tpnll.data.episodes import Episode, Message, Step, agent_turn, without_thought
-from tpnll.data.pools import read_pool
-from tpnll.data.probe_files import Swapping, has_grammar, read_corrections
-from tpnll.data.sources import Paths, with_tools
-from tpnll.data.trained import Trained
-from tpnll.data.trajectories import Reading
-from tpnll.data.writer import usage
-from tpnll.diagnosis import replies, report, samples
+from tpnll.diagnosis import report, samples
 from tpnll.diagnosis.advice import next_commands
-from tpnll.diagnosis.agents import Answer, LocalAgent
-from tpnll.diagnosis.attention import KEYS
 from tpnll.diagnosis.comparisons import Baseline, Table, compare
-from tpnll.diagnosis.endpoints import Requests, endpoint_agent
 from tpnll.diagnosis.gates import Gates, failures, supervised
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, reason
-from tpnll.diagnosis.questions import Case, Probe, Question, shown_step, step_of, with_action
-from tpnll.diagnosis.replies import Judge, Reply, same_action
-from tpnll.diagnosis.samples import FEWEST_STEPS, Sample, shortage
-from tpnll.diagnosis.store import Store
-from tpnll.diagnosis.subjects import (
-    Subject,
-    file_subjects,
-    helper,
-    judge_of,
-    local_subjects,
-    open_writer,
-    origin_of,
-    read_origin,
-    trained_on,
-)
-from tpnll.files import locked, refuse_overwriting
+from tpnll.diagnosis.samples import FEWEST_STEPS, Case, Probe, Sample, shortage
+from tpnll.diagnosis.subjects import Subject, file_subjects, local_subjects, origin_of, read_origin, trained_on
+from tpnll.episodes import Episode, Message, Paths, Prompting, Reading, Step, Style, agent_turn, given_style, step_of
 from tpnll.intervals import estimate
-from tpnll.lm.models import given_style
-from tpnll.lm.prompts import Prompting, Style
-from tpnll.perturb import KINDS, Swap
+from tpnll.logs.grammars import has_grammar
+from tpnll.logs.sources import with_tools
+from tpnll.perturb import KINDS, Swap, operations
+from tpnll.runs import locked, refuse_overwriting
+from tpnll.swaps import replies
+from tpnll.swaps.actions import Outcome
+from tpnll.swaps.dialogues import shown_step, with_action, without_thought
+from tpnll.swaps.pools import read_pool
+from tpnll.swaps.probe_files import Swapping, read_corrections
+from tpnll.swaps.replies import Judge, Reply, same_action
+from tpnll.swaps.trained import Trained
+from tpnll.swaps.writer import with_proposals
 
 
 @dataclass(frozen=True)
@@ -125,12 +113,6 @@ KNOCKOUT_EVERY = 4  # episodes, because a knockout shares no work with any other
 Probes = Iterator[tuple[Probe, Question]]
 
 
-def choose(episodes: Sequence[Episode], held_out: Sequence[str], limit: int, probing: Probing, seed: int) -> list[Case]:
-    """A seeded sample, with the rules' swaps of every kind."""
-    corrections = read_corrections(probing.probes, episodes) if probing.probes else {}
-    return samples.draw(episodes, held_out, limit, seed, corrections, held_out_file=probing.held_out).cases
-
-
 def questions(cases: Sequence[Case], style: Style, probing: Probing, is_local: bool) -> dict[Probe, Question]:
     """Every probe of every episode. A remote agent can only write, and a local one needs no repeat."""
     found: dict[Probe, Question] = {}
@@ -153,8 +135,9 @@ def step_under(case: Case, style: Style, step: int, change: str | Swap | None = 
 
 def swap_probes(number: int, case: Case, style: Style) -> Probes:
     """The same steps with the user's own words and under each swap. The first swap is probed at the drawn steps too."""
-    plan = [("swapped", 0, case.changes.swap, step) for step in case.steps]
-    plan += [(name, variant, swap, swap.decisive or 0) for name, variant, swap in case.other_swaps]
+    others = [one for one in case.named_swaps if one[:2] != ("swapped", 0) and one[2].decisive is not None]
+    plan = [("swapped", 0, case.first_swap, step) for step in case.steps]
+    plan += [(name, variant, swap, swap.decisive or 0) for name, variant, swap in others]
     for name, variant, swap, step in plan:
         vanilla = step_under(case, style, step)
         yield Probe(number, "vanilla", step), Question(vanilla, scored=(vanilla.reply,), inspects="attention")
@@ -280,7 +263,7 @@ class Evidence(NamedTuple):
 
 
 def swap_measures(seen: Evidence) -> Iterator[Datum]:
-    first = seen.case.changes.swap
+    first = seen.case.first_swap
     for step in seen.case.steps:
         yield Datum("accuracy", seen.follows_log(step))
         if first:
@@ -299,7 +282,7 @@ def swap_measures(seen: Evidence) -> Iterator[Datum]:
 def control(seen: Evidence, name: str) -> bool | None:
     """Whether a probe that should change nothing keeps the action or, outside the grammars, the swaps' parts of it."""
     episode, step = seen.case.episode, seen.case.steps[0]
-    swaps = [swap for swap in seen.case.changes.swaps if swap.decisive == step and replies.knows_right(swap)]
+    swaps = [swap for swap in seen.case.changes.checked_swaps if swap.decisive == step and replies.knows_right(swap)]
     if has_grammar(episode) or not swaps:
         return seen.same(name, step)
     before, after = ([seen.outcome(swap, probe) for swap in swaps] for probe in ("vanilla", name))
@@ -586,18 +569,12 @@ def subjects(settings: Settings) -> list[Subject]:
         refuse_idle(settings, ["chat_template"], "without a model on this machine")
     if not (settings.models or settings.base_url):
         refuse_idle(settings, ["template_kwargs"], "without a model on this machine or at --base-url")
-    style = given_style(Style(), settings)
-    for name in distinct(settings.model):
-        found.append(Subject(name, name, None, partial(endpoint_agent, str(settings.base_url), name, style, settings)))
-    found += file_subjects(distinct(settings.agent), style, settings)
+    for name in dict.fromkeys(settings.model):
+        found.append(Subject(name, name, None, partial(open_agent, name, settings.base_url, settings, "", settings)))
+    found += file_subjects(list(dict.fromkeys(settings.agent)), given_style(Style(), settings), settings)
     if not found:
         raise UserError("Name what to diagnose: a run or a model, --base-url with --model, or --agent FILE.py.")
     return found
-
-
-def distinct(names: str | Sequence[str] | None) -> list[str]:
-    """A program may give one name, as a string."""
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
 
 
 def episodes_for(settings: Settings, count: int) -> tuple[list[Episode], list[str], str]:
@@ -623,16 +600,15 @@ def sample_for(
         sample = baseline.sample(episodes)
     else:
         corrections = read_corrections(settings.probes, episodes) if settings.probes else {}
-        writer = None
+        propose = None
         if settings.writer and settings.dry_run:
             say("A dry run does not ask the writer, so the coverage is that of the rules alone.")
         elif settings.writer:
-            writer, store = open_writer(
-                settings.writer, settings.writer_url, folder, settings.reuse, not settings.is_gated
-            )
-            stores.append(store)
+            agent = open_agent(settings.writer, settings.writer_url, Prompting(), "writer")
+            stores.append(Store(agent, folder, settings.reuse, resume=not settings.is_gated))
+            propose = partial(with_proposals, writer=stores[-1], name=settings.writer)
         kinds, seed = settings.wanted_kinds(), settings.seed
-        sample = samples.draw(episodes, held_out, limit, seed, corrections, kinds, writer, settings.held_out, trained)
+        sample = samples.draw(episodes, held_out, limit, seed, corrections, kinds, propose, settings.held_out, trained)
     say(f"{len(sample.cases)} of the {len(episodes)} episodes of {origin}.")
     return replace(sample, origin=origin, trained_on=samples.overlap(sample.cases, trained))
 
@@ -642,11 +618,12 @@ def judge_for(settings: Settings, folder: Path, stores: list[Store]) -> Judge | 
     if not settings.judge:
         return None
     if settings.judge_url in (None, settings.base_url):
-        agent = helper(settings.judge, settings.base_url, settings, "OPENAI_API_KEY")
+        agent = open_agent(settings.judge, settings.base_url, Prompting(), requests=settings)
     else:
-        agent = helper(settings.judge, settings.judge_url, Requests(), "TPNLL_JUDGE_API_KEY")
+        agent = open_agent(settings.judge, settings.judge_url, Prompting(), "judge")
     stores.append(Store(agent, folder, settings.reuse, resume=not settings.is_gated))
-    return judge_of(settings.judge, stores[-1])
+    say(f"{settings.judge} judges replies in prose, with up to two more requests for each.")
+    return partial(replies.judged_by, stores[-1])
 
 
 def ask(
@@ -654,10 +631,7 @@ def ask(
 ) -> list[Evidence]:
     """Get the answers that are missing. Each rank takes some of the episodes."""
     mine = set(ranks.share(range(len(cases))))
-    with ranks.together():
-        store.fill([question for probe, question in asked.items() if probe.case in mine], name)
-    for answers in ranks.gather(store.answers):
-        store.answers |= answers
+    store.fill_together([question for probe, question in asked.items() if probe.case in mine], name)
     evidence = [Evidence(case, {}, {}, judge) for case in cases]
     for probe, question in asked.items():
         answer = evidence[probe.case].answers[probe[1:]] = store.answers[question.key]
@@ -684,7 +658,7 @@ def diagnose(
     for subject in everyone:
         try:
             store = Store(subject.open(), folders[subject.run], settings.reuse, resume=not settings.is_gated)
-            work[subject] = store, questions(cases, store.agent.style, settings, isinstance(store.agent, LocalAgent))
+            work[subject] = store, questions(cases, store.agent.style, settings, store.agent.is_local)
         except UserError as error:
             errors[subject] = error
             if subject.step is None or len(errors) == len(everyone):
@@ -715,10 +689,10 @@ def diagnose(
             else:
                 data = [measures(seen) for seen in evidence]
                 tables[subject.run] = table(data)
-                entry |= summarize(evidence, data, isinstance(store.agent, LocalAgent), sample)
+                entry |= summarize(evidence, data, store.agent.is_local, sample)
                 keys = {question.key for question in asked.values()}
                 entry["usage"] = usage([store.answers[key] for key in keys])
-                if not isinstance(store.agent, LocalAgent):
+                if not store.agent.is_local:
                     entry["reused"] = len(keys & store.stored)
                     stores.append(store)
                 page.add(entry, evidence, asked)

@@ -17,11 +17,13 @@ from typing import Any, Literal
 import torch
 from transformers import AutoConfig
 
+from tpnll import models
+from tpnll.agents.lineage import runs_behind
 from tpnll.cli import UserError, flag, launch, say
-from tpnll.files import FORMAT, drafted
-from tpnll.lm import models
-from tpnll.lm.lineage import runs_behind
-from tpnll.lm.prompts import Prompting
+from tpnll.episodes import Prompting
+from tpnll.outputs import drafted
+from tpnll.runs import FORMAT, NOTE
+from tpnll.tokens import Source
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Settings:
     dtype: Literal["bfloat16", "float16", "float32"] | None = flag(None, "of the weights (default: the base model's)")
 
 
-def base_dtype(source: models.Source) -> torch.dtype:
+def base_dtype(source: Source) -> torch.dtype:
     """That of the model with which the first run started."""
     starts = [settings["model"] for settings in runs_behind(source.weights).values()]
     try:
@@ -41,7 +43,7 @@ def base_dtype(source: models.Source) -> torch.dtype:
     return AutoConfig.from_pretrained(base.weights, trust_remote_code=False).dtype or torch.float32
 
 
-def merged(source: models.Source, dtype: torch.dtype) -> Any:
+def merged(source: Source, dtype: torch.dtype) -> Any:
     model = models.load(source, torch.float32)
     if source.adapter:
         model = model.merge_and_unload()
@@ -63,7 +65,7 @@ def main(settings: Settings) -> None:
         with drafted(out) as draft:  # no one finds half a model
             model.save_pretrained(draft)
             source.template.tokenizer.save_pretrained(draft)
-            (draft / models.NOTE).write_text(json.dumps({"format": FORMAT, "style": asdict(source.style)}, indent=2))
+            (draft / NOTE).write_text(json.dumps({"format": FORMAT, "style": asdict(source.style)}, indent=2))
             draft.rename(out)
     except Exception as error:  # safetensors and tokenizers each raise their own kind
         raise UserError(f"Cannot write to {settings.out}: {error}. Make room, or choose another --out.") from error

@@ -12,7 +12,6 @@ A copy of this file runs anywhere once the package is installed.
 
 import gzip
 import json
-import re
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,37 +20,32 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-from tpnll import ranks
+from tpnll import models, ranks
+from tpnll.agents import Agent, Answer, Question, Requests
+from tpnll.agents.endpoints import endpoint_agent
+from tpnll.agents.lineage import runs_behind
+from tpnll.agents.local import LocalAgent
 from tpnll.cli import UserError, flag, launch, masked, printable, progress, refuse_idle, say, warn
-from tpnll.data.episodes import Message, Step, agent_turn
-from tpnll.data.trajectories import Reading
-from tpnll.diagnosis.endpoints import Requests, endpoint_agent
-from tpnll.diagnosis.questions import Question
 from tpnll.diagnosis.subjects import find_episodes
 from tpnll.envs import Game
 from tpnll.envs.rollouts import (
     Environments,
     Playing,
-    Policy,
     Rollout,
-    Tools,
     Turn,
     check_grammar,
     check_tools,
-    checked_turn,
-    model_policy,
     summary,
-    typed_turn,
+    turn_of,
+    typed_answer,
 )
-from tpnll.files import locked
-from tpnll.lm import models
-from tpnll.lm.lineage import runs_behind
-from tpnll.lm.prompts import Prompting, Style, styled_prompt
-from tpnll.perturb import goal
+from tpnll.episodes import Message, Prompting, Reading, Style, given_style
+from tpnll.logs.grammars import goal
+from tpnll.runs import NOTE, locked
+from tpnll.tokens import Source
 
 MODEL_FLAGS = "reader", "task", "temperature", "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
 REQUEST_FLAGS = [field.name for field in fields(Requests) if field.name != "timeout"]
-FULL_CONTEXT = re.compile(r"context.(length|size|window)|prompt is too long", re.I)  # as servers say it
 ROW = (
     "{}  {episodes:8}  {success:.2f} [{success_low:.2f}, {success_high:.2f}]  "
     "{score:.2f} [{score_low:.2f}, {score_high:.2f}]  {steps:5.1f}  {:7.1%}"
@@ -108,50 +102,32 @@ def choose(games: list[Game], settings: Settings) -> list[Game]:
     return chosen[: settings.episodes or (1 if settings.policy == "human" or settings.task else 50)]
 
 
-def human(rollouts: dict[int, Rollout]) -> dict[int, Turn]:
-    """The policy that asks at the keyboard."""
-    turns = {}
-    for slot, rollout in rollouts.items():
-        print(printable(news(rollout.messages)))
-        options = [*rollout.messages[-1].admissible, *(json.dumps(tool["function"]) for tool in rollout.tools)]
-        if rollout.tools:
-            options.append('Write a call as {"name": ..., "arguments": {...}}.')
-        while (action := input("> " if rollout.turns else "(? lists the actions)\n> ").strip()) in ("?", ""):
-            print(printable("\n".join(options) or "This environment lists none."))
-        turns[slot] = typed_turn(action, rollout.tools)
-    return turns
+class Human(Agent):
+    """Whoever is at the keyboard."""
+
+    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+        for question in questions:
+            prompt, tools = question.step.prompt, question.step.tools
+            print(printable(news(prompt)))
+            options = [*prompt[-1].admissible, *(json.dumps(tool["function"]) for tool in tools)]
+            if tools:
+                options.append('Write a call as {"name": ..., "arguments": {...}}.')
+            has_acted = any(message.role == "assistant" for message in prompt)
+            action = input("> " if has_acted else "(? lists the actions)\n> ").strip()
+            while action in ("?", ""):
+                print(printable("\n".join(options) or "This environment lists none."))
+                action = input("> ").strip()
+            yield question, typed_answer(action, tools)
 
 
-def served(url: str, name: str, tools: Tools, settings: Settings) -> Policy:
-    """The policy that asks an endpoint. A model that is served from one of our folders is prompted in its style."""
-    ours = (Path(name) / models.NOTE).is_file()
-    style = models.locate(name, settings).style if ours else models.given_style(Style(), settings)
-    check_tools(tools, style)
-    agent = endpoint_agent(url, name, style, settings)
-
-    def policy(rollouts: dict[int, Rollout]) -> dict[int, Turn]:
-        questions, turns = {}, {}
-        for slot, rollout in rollouts.items():
-            prompt = styled_prompt(rollout.messages, rollout.game.task, style)
-            step = Step((*prompt, agent_turn("")), len(prompt), tools)
-            questions[str(slot)] = Question(step, temperature=settings.temperature, seed=str(slot))
-        for question, answer in agent.answer(list(questions.values())) if questions else ():
-            slot, error = int(question.seed), answer.get("error")
-            if not error:
-                turns[slot] = checked_turn(answer["content"], answer["tool_calls"], answer["cut_off"])
-            elif "the reply is empty" in error:  # every time, so it is the model's own, and no outage
-                turns[slot], agent.failures = Turn(""), 0
-            elif FULL_CONTEXT.search(error):
-                agent.failures = 0
-            else:
-                rollouts[slot].crash = error
-                warn(f"A request failed in {rollouts[slot].game.id}, which is counted separately: {error}")
-        return turns
-
-    return policy
+def served(url: str, name: str, settings: Settings) -> Agent:
+    """A model that is served from one of our folders is prompted in its style."""
+    is_ours = (Path(name) / NOTE).is_file()
+    style = models.locate(name, settings).style if is_ours else given_style(Style(), settings)
+    return endpoint_agent(url, name, style, settings)
 
 
-def check_held_out(source: models.Source, games: list[Game], environments: Environments, reader: str | None) -> None:
+def check_held_out(source: Source, games: list[Game], environments: Environments, reader: str | None) -> None:
     """Warn if the runs behind a model trained on the goals of these ood games, or on a type that only they have."""
     goals = {goal(game.task) for game in games}
     types = {one[:2] for one in goals} - {goal(game.task)[:2] for game in environments.games("train")}
@@ -182,8 +158,8 @@ def said(reply: Message) -> str:
     return f"{reply.content} {reply.action}".strip() if reply.tool_calls else reply.content
 
 
-def transcript(rollout: Rollout, policy: Policy, task: str | None) -> Iterator[str]:
-    """An episode's steps. With `task`, also what the policy does in each of its states when told that instead."""
+def transcript(rollout: Rollout, agent: Agent, task: str | None, temperature: float) -> Iterator[str]:
+    """An episode's steps. With `task`, also what the agent does in each of its states when told that instead."""
     yield f"\n=== {rollout.game.id}"
     for i, step in enumerate(rollout.episode().steps):
         yield f"{news(step.prompt if i else step.prompt[-1:])}\n> {said(step.reply)}"
@@ -191,7 +167,8 @@ def transcript(rollout: Rollout, policy: Policy, task: str | None) -> Iterator[s
             messages = [message.with_task(task) for message in step.prompt]
             state = Rollout(replace(rollout.game, task=task), rollout.seed, messages, rollout.turns[:i])
             state.tools = rollout.tools
-            turn = policy({0: state}).get(0, Turn(f"({state.crash or 'the context is full'})"))
+            ((_, answer),) = agent.answer([state.question(0, agent.style, temperature)])
+            turn = Turn(f"({answer['error']})") if answer.get("error") else turn_of(answer)
             same = not turn.cut_off and turn.message().action == step.reply.action
             yield f"> {said(turn.message())}  ← told {task!r}" + ("  (unchanged)" if same else "")
 
@@ -263,25 +240,28 @@ def main(settings: Settings) -> int:
         if settings.list_tasks:
             print(printable("\n".join(sorted({game.task for game in games}))))
             return 0
-        policy: Policy = human if by_hand else environments.expert
+        agent = Human() if by_hand else environments.expert
         if settings.base_url:
-            policy = served(settings.base_url, settings.policy, environments.tools, settings)
+            agent = served(settings.base_url, settings.policy, settings)
+            check_tools(environments.tools, agent.style)
         elif source:
             check_grammar(source, settings.env)
             check_tools(environments.tools, source.style, source.template)
             if settings.split == "ood":
                 check_held_out(source, games, environments, settings.reader)
-            policy = model_policy(models.load_frozen(source), source, settings.workers, settings.temperature)
+            agent = LocalAgent(source, slots=settings.workers)
 
         games, finished = ranks.share(games), []
-        rollouts = environments.play((Rollout(game, f"{settings.seed} {game.id}") for game in games), policy)
+        rollouts = environments.play(
+            (Rollout(game, f"{settings.seed} {game.id}") for game in games), agent, settings.temperature
+        )
         try:
             for rollout in rollouts if by_hand or shown else progress(rollouts, "playing", len(games)):
                 finished.append(rollout)
                 if settings.out and worth_keeping(rollout, settings):
                     append(settings.out, rollout.record(settings.env))
                 if shown:
-                    print(printable("\n".join(transcript(rollout, policy, settings.task))))
+                    print(printable("\n".join(transcript(rollout, agent, settings.task, settings.temperature))))
                 if (by_hand or shown) and not rollout.crash:
                     print(printable(f"{news(rollout.messages)}\nScore: {rollout.score:g}"))
         except (KeyboardInterrupt, EOFError):

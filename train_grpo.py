@@ -6,9 +6,10 @@ The paper replaces the task of k% of the rollouts with a negative advantage, and
 rollout is swapped with probability k/100, and takes the original's place; its old and reference log-probabilities are
 those under the swapped prompt, and its KL term is bounded; a flat group is dropped. docs/method.md has the reasons.
 
-A copy of this file runs anywhere once the package is installed.
+A copy of this file runs anywhere once the package is installed. It imports no other script.
 """
 
+import math
 import random
 import time
 from collections import Counter
@@ -16,25 +17,24 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tpnll import ranks, stopping
-from tpnll.cli import UserError, flag, launch, warn
-from tpnll.data.pools import Replacer, replacer
+from tpnll import models, ranks
+from tpnll.agents.local import LocalAgent
+from tpnll.cli import UserError, digest, flag, launch, warn
 from tpnll.envs import Game
-from tpnll.envs.rollouts import Environments, Playing, Rollout, check_grammar, check_tools, model_policy, summary
-from tpnll.files import digest
-from tpnll.lm import models
-from tpnll.lm.prompts import Prompting
-from tpnll.train_sft import Memory, Optimization, Output, fitted, load, start
-from tpnll.training.batches import Draw, examples
-from tpnll.training.parallel import Model
-from tpnll.training.reference import locate_reference
-from tpnll.training.runs import Run
+from tpnll.envs.rollouts import Environments, Playing, Rollout, check_grammar, check_tools, summary
+from tpnll.episodes import Draw, Prompting, Replacer
+from tpnll.kernels.losses import bounded_reference, grpo_loss
+from tpnll.models import has_bf16, locate_reference
+from tpnll.parallel import Memory, Model, Optimization, fitting_tokens, whole
+from tpnll.runs import Output, Run
+from tpnll.swaps.pools import replacer
+from tpnll.tokens import Source, examples
 
 TIE = 1e-9  # rewards this close differ by rounding alone
-KL_REACH = 2.0  # nats; a swapped token's KL term is at most e² − 3
 
 
 @dataclass(frozen=True)
@@ -95,25 +95,6 @@ def advantages(rewards: Tensor) -> Tensor:
     return (rewards - rewards.mean()) / (rewards.std() + 1e-4)
 
 
-def grpo_loss(
-    logp: Tensor, old_logp: Tensor, ref_logp: Tensor, advantage: Tensor, clip: float, beta: float
-) -> tuple[Tensor, Tensor]:
-    """The loss and the k3 estimate of KL for each token. All are [tokens]."""
-    ratio = (logp - old_logp).exp()
-    clipped = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-    kl = (ref_logp - logp).expm1() - (ref_logp - logp)
-    return beta * kl - clipped, kl
-
-
-def bounded_reference(ref_logp: Tensor, logp: Tensor) -> Tensor:
-    """The reference's log-probabilities, brought within reach of the model's. All are [tokens].
-
-    A swapped reply was not sampled under its prompt, so the model may find a token all but impossible, and k3 grows
-    exponentially with that. This bounds the term and its gradient, and still pulls toward the reference.
-    """
-    return ref_logp.clamp(logp.detach() - KL_REACH, logp.detach() + KL_REACH)
-
-
 def with_advantages(group: list[Rollout], penalty: float) -> list[tuple[Rollout, float]]:
     """A crashed rollout leaves its group. A group that is then flat teaches nothing, and is dropped whole."""
     group = [rollout for rollout in group if not rollout.crash]
@@ -124,7 +105,7 @@ def with_advantages(group: list[Rollout], penalty: float) -> list[tuple[Rollout,
 
 
 def swap_losers(
-    groups: list[list[Rollout]], source: models.Source, replacement: Replacer, method: Method
+    groups: list[list[Rollout]], source: Source, replacement: Replacer, method: Method
 ) -> tuple[list[list[Sample]], Counter[str]]:
     """The steps of each rollout that is trained, and counts of what happened."""
     trained, counts = [], Counter[str]()
@@ -187,21 +168,51 @@ def groups_of(games: list[Game], batch: int, settings: Settings) -> list[list[Ro
     return groups
 
 
-def play(rollouts: list[Rollout], model: Model, environments: Environments, temperature: float) -> dict[str, float]:
+class Sampler:
+    """The model to generate with: a frozen copy, unless the trained one will do.
+
+    Sharded ranks could generate only in lockstep. An adapter that is not merged nearly doubles the operators for each
+    token, and merging it in place would round the frozen weights.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.copy: Any = None
+
+    def refreshed(self) -> Any:
+        """With the weights as they are now."""
+        model, source = self.model, self.model.source
+        if not (model.sharded or model.lora_rank):
+            return model.network
+        if self.copy is None:
+            copy = models.load(source, torch.bfloat16 if has_bf16() else torch.float32)
+            copy = models.trainable(copy, source.adapter, model.lora_rank, seed=0)
+            models.speed_up(copy)
+            self.copy = copy.requires_grad_(False).eval().to(ranks.device())
+        elif model.lora_rank:
+            self.copy.unmerge_adapter()
+        for name, weight in model.network.named_parameters():
+            self.copy.get_parameter(name).copy_(whole(weight.detach()))
+        if model.lora_rank:
+            self.copy.merge_adapter()
+        return self.copy
+
+
+def play(rollouts: list[Rollout], sampler: Sampler, environments: Environments, temperature: float) -> dict[str, float]:
     """Play the rollouts to their ends, with the weights as they are now. Returns where the time went."""
     started, environments.seconds = time.perf_counter(), 0.0
-    policy = model_policy(model.sampler(), model.source, len(environments.workers), temperature)
-    list(environments.play(rollouts, policy))
-    stopping.check()
+    agent = LocalAgent(sampler.model.source, sampler.refreshed(), len(environments.workers))
+    list(environments.play(rollouts, agent, temperature))
+    ranks.check_stop()
     seconds = time.perf_counter() - started
     return {"env_seconds": environments.seconds, "sampling_seconds": seconds - environments.seconds}
 
 
-def greedy_scores(eval_games: dict[str, list[Game]], model: Model, environments: Environments) -> dict[str, Any]:
+def greedy_scores(eval_games: dict[str, list[Game]], sampler: Sampler, environments: Environments) -> dict[str, Any]:
     scores: dict[str, Any] = {}
     for split, games in eval_games.items():
         rollouts = [Rollout(game) for game in ranks.share(games)]
-        play(rollouts, model, environments, temperature=0.0)
+        play(rollouts, sampler, environments, temperature=0.0)
         found = summary([rollout for part in ranks.gather(rollouts) for rollout in part])
         scores |= {f"{split}_{name}": found[name] for name in ("episodes", "success", "score", "invalid", "crashed")}
     return scores
@@ -237,7 +248,7 @@ def complain(stalled: list[Counter[str]]) -> None:
     )
 
 
-def train(settings: Settings, source: models.Source, environments: Environments) -> None:
+def train(settings: Settings, source: Source, environments: Environments) -> None:
     if not (games := environments.games(settings.split)):
         raise UserError(f"{settings.env} has no games in --split {settings.split}.")
     splits = ("test", "ood") if settings.eval_episodes else ()
@@ -256,27 +267,31 @@ def train(settings: Settings, source: models.Source, environments: Environments)
         "reference": models.fingerprint(ref_source) if settings.ref else "",
     }
 
-    logs = "metrics", "eval", "rollouts"
-    with Run(asdict(settings), source, settings.max_steps, hashes, settings.updates_per_batch, logs=logs).open() as run:
-        if run.is_finished(evaluates=bool(eval_games)):
+    logs = ["metrics", "rollouts", "eval"] if eval_games else ["metrics", "rollouts"]
+    total, peak_lr = settings.max_steps, settings.lr or 0.0
+    with Run(asdict(settings), source, total, lambda _: hashes, logs, settings.updates_per_batch).open() as run:
+        if run.is_finished():
             return
-        model, optimizer = start(run, settings)
-        reference = load(ref_source, settings) if settings.beta else None
+        model = Model(run.latest_source(), settings, trainable=True, seed=settings.seed)
+        optimizer, sampler = model.adamw(settings.weight_decay), Sampler(model)
+        run.attach(model, optimizer)
+        reference = Model(ref_source, settings) if settings.beta else None
         stalled: list[Counter[str]] = []  # the counts of the latest batches, as long as all their groups were flat
         crashed_batches = 0  # in a row
 
         def evaluate() -> None:
-            if eval_games and run.evaluation_is_due():
-                run.log_evaluation(greedy_scores(eval_games, model, environments))
+            if run.evaluation_is_due():
+                run.log_evaluation(greedy_scores(eval_games, sampler, environments))
 
         evaluate()
+        warmup = math.ceil(settings.warmup * total)
         for update in run.remaining():
             batch, reused = divmod(update - 1, settings.updates_per_batch)
             seconds = {"env_seconds": 0.0, "sampling_seconds": 0.0}
             if not reused:  # play a new batch, and swap some of its losers
                 groups = groups_of(games, batch, settings)
                 rollouts = [rollout for group in groups for rollout in group]
-                seconds = play(rollouts, model, environments, settings.temperature)
+                seconds = play(rollouts, sampler, environments, settings.temperature)
                 trained, counts = swap_losers(groups, source, replacement, settings)
                 batches = model.micro_batches(trained)
 
@@ -292,8 +307,16 @@ def train(settings: Settings, source: models.Source, environments: Environments)
                         complain(stalled)
 
             metrics = forward_backward(model, reference, batches, settings)
-            outcome = optimizer.step(update, metrics["loss"], apply=metrics["reply_tokens"] > 0)
+            grad_norm = model.clip_gradient(settings.max_grad_norm)
+            lr = peak_lr * float(np.interp(update, [0, warmup, max(total, warmup + 1)], [0, 1, settings.final_lr]))
+            for parameters in optimizer.param_groups:
+                parameters["lr"] = lr
+            is_finite = math.isfinite(grad_norm) and math.isfinite(metrics["loss"])
+            if is_finite and metrics["reply_tokens"]:
+                optimizer.step()
+            optimizer.zero_grad()
 
+            outcome = {"lr": lr, "grad_norm": grad_norm, "skipped": not is_finite}
             metrics |= {name: n[name] / n["rollouts"] if n["rollouts"] else None for name in ("reward", "success")}
             metrics |= {name: n[name] for name in ("negative", "swapped", "flat_groups")}
             outcome |= {name: n[name] for name in ("crashed", "unswappable", "malformed", "out_of_context")}
@@ -305,7 +328,7 @@ def train(settings: Settings, source: models.Source, environments: Environments)
 
 def main(settings: Settings) -> None:
     source = models.locate(settings.model or ("ckpt" if Path("ckpt").is_dir() else models.DEFAULT_MODEL), settings)
-    settings = fitted(settings, source, reference=settings.beta > 0, generates=True)
+    settings = replace(settings, micro_tokens=fitting_tokens(source, settings, settings.beta > 0, generates=True))
     if settings.lr is None:
         settings = replace(settings, lr=2e-5 if settings.lora_rank or source.width < 1024 else 1e-6)
     check_grammar(source, settings.env)

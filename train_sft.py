@@ -2,61 +2,57 @@
 
     torchrun train_sft.py --lam 0.1                                   # on the built-in ALFWorld demonstrations
     torchrun --nproc-per-node 8 train_sft.py --lam 0.1 --model NAME --data episodes.jsonl --batch-size 32
-    torchrun train_sft.py --model NAME --data episodes.jsonl --objective relabel --pool other_tasks.txt
+    torchrun train_sft.py --model NAME --data episodes.jsonl --objective margin --pairs pairs.jsonl
 
 A reply should be less likely under another task than under its own. The floor keeps that contrast at least as large
 as it is in a frozen reference:
 
     ρ = NLL_swapped / (NLL_vanilla + ε)        L = L_SFT + λ · max(0, log ρ_ref − log ρ)
 
-That much is the paper's. These choices are ours, and docs/method.md has the reasons:
+That much is the paper's. These choices are ours:
 1. An instance is a step, and its NLL is the mean over its reply.
 2. A task with the same goal is never a replacement.
 3. The reference is the starting model, and it is scored before training.
 
 Two objectives of our own can take the floor's place. Each swaps one step of an episode, and needs no reference.
 The margin makes the recorded action unlikely at the decisive step, the first where the swap makes it wrong.
-Relabel trains on what should be done there instead, from a probe file or a teacher (tpnll/training/labels.py).
+Relabel trains on what should be done there instead, from a probe file or a teacher.
 
-A copy of this file runs anywhere once the package is installed.
+To add a loss, write a function of `Branches`, give it a name in `OBJECTIVES`, and run with --objective NAME.
+
+This script and the files that it imports are the core, which works as a copy without the package. It then reads
+JSON Lines of {"messages", "tools", "task"}, and trains by the floor or the margin.
 """
 
 import gc
 import math
+import random
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, fields, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tpnll import ranks
-from tpnll.cli import UserError, flag, launch, progress, refuse_idle, say, warn
-from tpnll.data.episodes import Episode
-from tpnll.data.pools import replacer
-from tpnll.data.sources import Paths, files_of, read_files, with_tools
-from tpnll.data.trajectories import Reading
-from tpnll.envs import DEMONSTRATIONS
+from tpnll import models, ranks
+from tpnll.cli import UserError, digest, flag, launch, progress, refuse_idle, say, warn
+from tpnll.episodes import Draw, Episode, Paths, Prompting, Reading, files_of, json_lines, paired, pool_in, read_chats
+from tpnll.kernels.losses import floor_loss, margin_loss
 from tpnll.kernels.shared_prefix import to_device
-from tpnll.lm import models
-from tpnll.lm.models import Source
-from tpnll.lm.prompts import Prompting, Style
-from tpnll.perturb import NEIGHBOURS, chance
-from tpnll.training import labels, schedule, teacher
-from tpnll.training.batches import Draw, Example, examples
-from tpnll.training.draws import exercised, probe_swaps, row_of, with_description
-from tpnll.training.memory import CPU_TOKENS, estimate, token_budget
-from tpnll.training.optimizer import Optimizer
-from tpnll.training.parallel import Model
-from tpnll.training.preview import preview
-from tpnll.training.reference import ReferenceCache, Scores, locate_reference
-from tpnll.training.resuming import drew_exactly, tokenizer_hash
-from tpnll.training.runs import Run
+from tpnll.models import has_bf16
+from tpnll.parallel import Memory, Model, Optimization, fitting_tokens
+from tpnll.perturb import NEIGHBOURS, Pool, chance, has_package
+from tpnll.runs import Output, ReferenceCache, Run, Scores, drew_exactly
+from tpnll.tokens import Example, Source, examples, shortfalls, tokenizer_hash
 
-# The flags. Each class is a group in --help, and train_grpo.py shares the last three.
+# The stage before training: other formats, probe files, the environments' grammars and the teacher.
+preparation: Any = import_module("tpnll.preparation") if has_package() else None
+
+# The flags. Each class is a group in --help.
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ class Method:
     """The method."""
 
     lam: float = flag(0.1, "λ, the objective's weight; 0 is plain SFT", low=0)
-    objective: Literal["floor", "margin", "relabel"] = flag("floor", "the paper's floor, or one of our two")
+    objective: str = flag("floor", "floor, which is the paper's; or margin or relabel, which are ours")
     eps: float = flag(1e-6, "ε in ρ's denominator", low=1e-30)
     ref: str | None = flag(None, "the reference (default: --model)")
     span: Literal["reply", "action"] = flag("reply", "the tokens whose NLL the floor or the margin takes")
@@ -105,47 +101,77 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Optimization:
-    """The optimiser."""
-
-    lr: float | None = flag(None, "peak learning rate (default: 1e-5; 2e-4 with LoRA or under 1,024 wide)", low=0)
-    warmup: float = flag(0.05, "share of the updates over which the learning rate rises", low=0, high=1)
-    final_lr: float = flag(0.1, "share of --lr that is left at the end of its linear decay", low=0, high=1)
-    weight_decay: float = flag(0.0, "AdamW's weight decay, on matrices only", low=0)
-    max_grad_norm: float = flag(1.0, "the gradient is clipped to this norm; 0 turns that off", low=0)
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Memory."""
-
-    micro_tokens: int | None = flag(None, "tokens computed in a pass (default: what fits the GPU, else 4096)", low=1)
-    checkpointing: bool = flag(False, "gradient checkpointing always, not just past --micro-tokens")
-    lora_rank: int = flag(0, "train a LoRA adapter of this rank; 0 trains all weights", low=0)
-    fsdp: bool = flag(False, "shard weights, gradients and optimiser state over the ranks")
-
-
-@dataclass(frozen=True)
-class Output:
-    """The run folder."""
-
-    out: str = flag("ckpt", "where the run is written")
-    resume: bool = flag(False, "continue the run in --out, or start it if there is none")
-    save_every: int | None = flag(None, "updates between checkpoints (default: half the run, at most 200)", low=1)
-    keep: int | None = flag(None, "keep only this many of the newest checkpoints (default: all)", low=1)
-    eval_every: int | None = flag(None, "updates between evaluations (default: --save-every)", low=1)
-    tensorboard: bool = flag(False, "also write the metrics for TensorBoard, under --out")
-
-
-@dataclass(frozen=True)
 class Settings(Method, Labels, Data, Reading, Prompting, Optimization, Memory, Output):
     pass
 
 
-# The swap
+def check_flags(settings: Settings) -> None:
+    if settings.objective not in OBJECTIVES:
+        raise UserError(f"--objective is {settings.objective!r}. Give one of {', '.join(OBJECTIVES)}.")
+    if not preparation:
+        install = "Install it from a clone of tpnll: pip install ."
+        if not settings.data or settings.objective == "relabel" or settings.neighbours_by == "slot":
+            raise UserError(f"The built-in data, relabel and --neighbours-by slot need the package. {install}")
+        reading = [field.name for field in fields(Reading)]
+        refuse_idle(settings, ["probes", "tools", "dry_run", *reading], f"without the package ({install})")
+    chosen = f"with --objective {settings.objective}"
+    if not OBJECTIVES[settings.objective].needs_reference:
+        refuse_idle(settings, ["ref", "eps"], chosen)
+    refuse_idle(
+        settings, ["span"] if settings.objective == "relabel" else ["teacher", "teacher_url", "chat_file"], chosen
+    )
+    if not settings.teacher_url:
+        refuse_idle(settings, ["reuse"], "without --teacher-url")
+    if settings.pairs:
+        refuse_idle(settings, ["pool", "neighbours", "neighbours_by"], "with --pairs, which names each replacement")
+    if settings.probes:
+        refuse_idle(settings, ["pool", "pairs", "neighbours", "neighbours_by"], "with --probes, which has the swaps")
+    if settings.chat_file:
+        unused = ["model", "lam", "lora_rank", "holdout", "eval_data", "out", "resume"]
+        refuse_idle(settings, unused, "with --chat-file, which trains nothing and asks only a --teacher")
 
-Swapper = Callable[[Episode, str], Draw]  # from an episode and a seed
+
+# The data and the draw
+
+Numbered = dict[int, Episode]  # an episode's number is part of the seed of its draws
+Batch = list[tuple[Episode, str]]  # each episode with the seed of its draw
+Swapper = Callable[[Episode, str], Draw]
 REDRAWS = 30
+
+
+def read_data(settings: Settings) -> tuple[Numbered, Numbered]:
+    """The episodes for training, and those for validation. FILE:N repeats only the first kind."""
+    files, eval_files = files_of(settings.data or preparation.DEMONSTRATIONS), files_of(settings.eval_data)
+    paths = [path for path, _ in files + eval_files]
+    by_file = preparation.read(paths, settings, settings.tools) if preparation else [read_chats(path) for path in paths]
+    copies = [n for (_, n), in_file in zip(files, by_file, strict=False) for _ in in_file]
+    episodes = [episode for in_file in by_file for episode in in_file]
+    if settings.holdout >= len(copies):
+        raise UserError(f"--holdout {settings.holdout} leaves none of the {len(copies)} episodes to train on.")
+
+    # With a diagnosis's own seed, the holdout would be its sample, and so just the episodes that its probes name.
+    rng = random.Random(f"{settings.seed} probes" if settings.probes else settings.seed)
+    kept_out = [*rng.sample(range(len(copies)), settings.holdout), *range(len(copies), len(episodes))]
+    validation = {i: episodes[i] for i in kept_out}
+    training = {i: episode for i, episode in enumerate(episodes) if i not in validation}
+    repeats = [episode for i, episode in training.items() for _ in range(copies[i] - 1)]
+
+    trained = {episode.digest for episode in training.values()} if validation else set()
+    leaked = sum(episode.digest in trained for episode in validation.values())
+    if leaked:
+        warn(f"{leaked} of the {len(validation)} validation episodes have a copy in the training data.")
+    return training | dict(enumerate(repeats, len(episodes))), validation
+
+
+def shuffled(training: Numbered, data: Data, seed: int) -> list[Batch]:
+    """A batch for each update. Every epoch has a new order and new draws, and may end in a smaller batch."""
+    per_epoch = math.ceil(len(training) / data.batch_size)
+    batches = []
+    for epoch in range(math.ceil(data.max_steps / per_epoch) if data.max_steps else data.epochs):
+        numbers = random.Random(f"{seed} {epoch}").sample(list(training), len(training))
+        order = [(training[i], f"{seed} {epoch} {i}") for i in numbers]
+        batches += [order[start : start + data.batch_size] for start in range(0, len(order), data.batch_size)]
+    return batches[: data.max_steps]
 
 
 def nearest_task(method: Method, episodes: list[Episode]) -> Swapper:
@@ -155,112 +181,127 @@ def nearest_task(method: Method, episodes: list[Episode]) -> Swapper:
     every copy of the task in the prompts, and leaves the agent's own turns alone.
     """
     tasks = [episode.task for episode in episodes]
-    replacement = replacer(tasks, method.pool, method.pairs, method.neighbours, method.neighbours_by)
-    return lambda episode, seed: Draw(episode, replacement(episode.task, seed))
+    if preparation:  # it reads these files in any layout
+        draw = preparation.replacer(tasks, method.pool, method.pairs, method.neighbours, method.neighbours_by)
+    elif method.pairs:
+        draw = paired(method.pairs, json_lines(method.pairs), tasks)
+    else:
+        tasks = pool_in(json_lines(method.pool)) if method.pool else tasks
+        draw = Pool(tasks, method.neighbours, method.neighbours_by).draw
+    return lambda episode, seed: Draw(episode, draw(episode.task, seed))
 
 
-def from_probes(flags: Any, episodes: list[Episode]) -> Swapper:
+def from_probes(listed: dict[str, list[Draw]]) -> Swapper:
     """A uniform draw among the swaps that --probes has for the episode."""
-    listed = probe_swaps(flags.probes, episodes, flags.seed)
 
     def draw(episode: Episode, seed: str) -> Draw:
-        if not (options := listed.get(episode.name)):
-            return Draw(episode, None)
-        swap = options[chance(seed, episode.task) % len(options)]
-        return Draw(episode, swap.replacement, swap=swap)
+        options = listed.get(episode.name) or [Draw(episode, None)]
+        return options[chance(seed, episode.task) % len(options)]
 
     return draw
 
 
 def at_decisive_step(draw: Swapper, required: bool) -> Swapper:
     """Swap the decisive step alone. If one is `required`, a swap without one is drawn again."""
+    swap_of = preparation.swap_of if preparation else Episode.swap_for
 
     def narrowed(episode: Episode, seed: str) -> Draw:
         for again in range(REDRAWS):
-            drawn = with_description(draw(episode, f"{seed} {again}" if again else seed))
-            if drawn.swap and drawn.swap.decisive is not None:
-                return drawn._replace(only=drawn.swap.decisive)
-            if not (required and drawn.swap):
+            drawn = draw(episode, f"{seed} {again}" if again else seed)
+            if not drawn.replacement:
                 return drawn
+            swap = drawn.swap or swap_of(episode, drawn.replacement)
+            if swap.decisive is not None or not required:
+                return drawn._replace(swap=swap, only=swap.decisive)
         return Draw(episode, None)
 
     return narrowed
 
 
 class Plan(NamedTuple):
-    episodes: list[Episode]
-    order: list[schedule.Batch]  # one for each update
-    validation: schedule.Batch
-    draw_swaps: Callable[..., list[Draw]]  # a batch → its episodes, each with its replacement
+    episodes: list[Episode]  # in the order of their numbers
+    order: list[Batch]  # one for each update
+    validation: Batch
+    swapper: Swapper
+    swaps: bool  # whether training swaps. Validation always does.
+
+    def draw_swaps(self, batch: Batch) -> list[Draw]:
+        is_swapped = self.swaps or batch is self.validation
+        return [self.swapper(episode, seed) if is_swapped else Draw(episode, None) for episode, seed in batch]
 
 
-def read_data(flags: Any, seed: int) -> tuple[list[Episode], list[int], list[int]]:
-    """The episodes, and the places of those for training and for validation. FILE:N repeats only the first kind."""
-    files, eval_files = files_of(flags.data or DEMONSTRATIONS), files_of(flags.eval_data)
-    by_file = read_files([path for path, _ in files + eval_files], flags)
-    copies = [n for (_, n), in_file in zip(files, by_file, strict=False) for _ in in_file]
-    episodes = [episode for in_file in by_file for episode in in_file]
-    # With a diagnosis's own seed, the holdout would be its sample, and so just the episodes that its probes name.
-    training, validation = schedule.split(len(copies), flags.holdout, f"{seed} probes" if flags.probes else seed)
-    validation += range(len(copies), len(episodes))
-    schedule.check_split(episodes, training, validation)
-    repeats = [episodes[i] for i in training for _ in range(copies[i] - 1)]
-    training += range(len(episodes), len(episodes) + len(repeats))  # each has a place, and so a draw, of its own
-    episodes += repeats
-    return with_tools(episodes, flags.tools) if flags.tools else episodes, training, validation
-
-
-def plan(flags: Any, seed: int, swaps: bool, swapper: Callable[..., Swapper] = nearest_task) -> Plan:
-    """An episode gets a new draw in each epoch, which follows from the seed alone."""
-    episodes, training, validation = read_data(flags, seed)
-    trained = [episodes[i] for i in training]
-    swapper = from_probes if flags.probes else swapper
-    draw = swapper(flags, episodes if flags.pairs or flags.probes else trained)  # validation tasks join no pool
-    if flags.objective != "floor":
-        draw = at_decisive_step(draw, required=flags.objective == "margin")
-    if swaps and not any(draw(episode, "").replacement for episode in trained):
-        needed = "with a decisive step, which the margin needs" if flags.objective == "margin" else "that suits it"
+def plan_run(settings: Settings, make_swapper: Callable[..., Swapper] = nearest_task) -> Plan:
+    """Everything here follows from the data and the seed alone."""
+    training, validation = read_data(settings)
+    episodes = [episode for _, episode in sorted((training | validation).items())]
+    if settings.probes:
+        swapper = from_probes(preparation.probe_draws(settings.probes, episodes, settings.seed))
+    else:  # validation tasks join no pool
+        swapper = make_swapper(settings, episodes if settings.pairs else list(training.values()))
+    one_step = OBJECTIVES[settings.objective].one_step
+    needs_decisive = one_step and settings.objective != "relabel"  # a teacher can find the step itself
+    if one_step:
+        swapper = at_decisive_step(swapper, needs_decisive)
+    if settings.lam and not any(swapper(episode, "").replacement for episode in training.values()):
+        needed = f"with a decisive step, which the {settings.objective} needs" if needs_decisive else "that suits it"
         raise UserError(
-            f"No task in the data has a replacement {needed}, such as {trained[0].task!r}. "
+            f"No task in the data has a replacement {needed}, such as {episodes[0].task!r}. "
             "Give other tasks with --pool, --pairs or --probes, or train by plain SFT at --lam 0."
         )
+    held_out = [(episode, f"{settings.seed} 0 {i}") for i, episode in validation.items()]
+    return Plan(episodes, shuffled(training, settings, settings.seed), held_out, swapper, settings.lam > 0)
 
-    def draw_swaps(batch: schedule.Batch, swaps: bool = swaps) -> list[Draw]:
-        if not swaps:
-            return [Draw(episodes[i], None) for _, i in batch]
-        return [draw(episodes[i], f"{seed} {epoch} {i}") for epoch, i in batch]
 
-    order = schedule.shuffled(training, flags.batch_size, flags.epochs, flags.max_steps, seed)
-    return Plan(episodes, order, [(0, i) for i in validation], draw_swaps)
+def own_share(batch: list[Draw]) -> list[Draw]:
+    return ranks.share(batch, lambda draw: len(draw.episode.steps))
+
+
+def survey(batches: list[list[Draw]], source: Source, swaps: bool) -> int:
+    """Tokenize this rank's share of the run, so that mistakes show now. Returns the longest reply's length."""
+    if len(batches[0]) < ranks.WORLD:
+        warn(f"--batch-size {len(batches[0])} leaves some of the {ranks.WORLD} ranks idle.")
+    counts, longest = Counter[str](), 0
+    with ranks.together():
+        for batch in progress(batches, "tokenizing", len(batches)):
+            steps = [step for draw in own_share(batch) for step in examples(draw, source, "reply", counts)]
+            longest = max([longest, *(len(step.reply) for step in steps)])
+    counts, longest = sum(ranks.gather(counts), Counter()), max(ranks.gather(longest))
+    for line in shortfalls(counts, source, swaps):
+        warn(line)
+    if not longest:
+        raise UserError("No step fits the model's context. Use --prompt window, or a model with a longer one.")
+    return longest
+
+
+def data_hashes(episodes: list[Episode], batches: list[list[Draw]], updates: int) -> dict[str, str]:
+    """By these a resumed run knows the data of its first `updates`. The last batch is for validation."""
+    draws = [draw for batch in batches[:-1][:updates] + batches[-1:] for draw in batch]
+    hashes = {
+        "data (--data)": digest(episode.content() for episode in episodes),
+        "replacements (--pool, --pairs)": digest(draw.replacement for draw in draws),
+    }
+    known = [(draw.swap.edits, draw.only, draw.label and draw.label.plain()) for draw in draws if draw.swap]
+    if known:
+        hashes["swaps or their labels (--probes, --teacher)"] = digest(known)
+    return hashes
 
 
 # The loss
 
 
-def floor_loss(nll: Tensor, nll_swapped: Tensor, ref_nll: Tensor, ref_nll_swapped: Tensor, eps: float = 1e-6) -> Tensor:
-    """max(0, log ρ_ref − log ρ) for each step. All are [steps], and each NLL is a mean over a reply's tokens."""
-    log_rho = nll_swapped.clamp(min=1e-12).log() - (nll + eps).log()
-    log_rho_ref = ref_nll_swapped.clamp(min=1e-12).log() - (ref_nll + eps).log()
-    return torch.relu(log_rho_ref - log_rho)
-
-
-def margin_loss(nll_swapped: Tensor, margin: float = 1.0) -> Tensor:
-    """max(0, log m − log NLL_swapped) for each decisive step, [steps]. It is 0 once the old reply's NLL reaches m."""
-    return torch.relu(math.log(margin) - nll_swapped.clamp(min=1e-12).log())
-
-
 class Branches(NamedTuple):
-    """The swapped steps of a micro-batch, scored under both tasks."""
+    """The swapped steps of a micro-batch, scored under both tasks. Each NLL is a mean over a reply's tokens."""
 
     steps: list[Example]
     nll: Tensor  # [steps]
     nll_swapped: Tensor  # [steps]; of the label, where a step has one
-    # The study's two baselines, in experiments/study/methods.py, need these as well.
-    hidden: Tensor  # [steps, 2 branches, D], at each prompt's last token
-    reply_length: float  # the mean over the whole update
+    reply_length: float  # the mean over the whole update, for a term that weighs steps by their tokens
 
 
-Objective = Callable[[Branches, Any], Tensor]  # (branches, flags) → the term that λ weighs, [steps]
+class Objective(NamedTuple):
+    term: Callable[[Branches, Any], Tensor]  # (branches, settings) → [steps]. λ weighs its mean over the update.
+    needs_reference: bool = False  # each step's `reference` then has the frozen model's two NLLs
+    one_step: bool = False  # only an episode's decisive step is swapped
 
 
 def floor(branches: Branches, method: Method) -> Tensor:
@@ -278,7 +319,11 @@ def relabel(branches: Branches, method: Method) -> Tensor:
     return branches.nll_swapped
 
 
-OBJECTIVES: dict[str, Objective] = {"floor": floor, "margin": margin, "relabel": relabel}
+OBJECTIVES = {
+    "floor": Objective(floor, needs_reference=True),
+    "margin": Objective(margin, one_step=True),
+    "relabel": Objective(relabel, one_step=True),
+}
 
 
 def both_nlls(model: Model, steps: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
@@ -306,8 +351,7 @@ def forward_backward(
         batch = sorted(batch, key=lambda step: not step.swapped)  # the swapped steps first
         token_nll, nll, nll_swapped = both_nlls(model, batch)
         n = len(nll_swapped)
-        hidden = torch.stack([model.scorer.hidden[:n], model.scorer.hidden[len(batch) :]], 1)
-        terms = objective(Branches(batch[:n], nll[:n], nll_swapped, hidden, count["tokens"] / count["steps"]), method)
+        terms = objective.term(Branches(batch[:n], nll[:n], nll_swapped, count["tokens"] / count["steps"]), method)
 
         loss = token_nll.sum() / count["tokens"] + method.lam * terms.sum() / max(count["swaps"], 1)
         if loss.requires_grad:
@@ -328,7 +372,7 @@ def forward_backward(
     sft, term = mean("sft", "tokens"), mean("term", "swaps") or 0.0
     metrics = {"loss": (sft or 0.0) + method.lam * term, "sft": sft, "nll": mean("nll", "steps")}
     metrics[method.objective] = term if method.lam and (count["swaps"] or method.objective == "floor") else None
-    if objective is relabel and method.lam:  # the recorded reply was not scored under the swap
+    if objective.term is relabel and method.lam:  # the recorded reply was not scored under the swap
         return metrics | {"labels": count["swaps"]}
     return metrics | {
         "nll_swapped": mean("nll_swapped", "swaps"),
@@ -357,7 +401,8 @@ def reference_scores(
     source: Source, fingerprint: str, batches: list[list[Draw]], span: str, memory: Memory
 ) -> list[list[Scores]]:
     """Score just the swaps that the run will use, and then free the reference. It is not loaded if all are cached."""
-    cache = ReferenceCache(fingerprint, memory.lora_rank > 0, memory.fsdp)
+    precision = f"bf16 lora={memory.lora_rank > 0} fsdp={memory.fsdp}" if has_bf16() else "fp32"
+    cache = ReferenceCache(fingerprint, precision)
     reference, found, counts = None, [], Counter[str]()
     for draws in progress(batches, "reference", len(batches)):
         episodes = [[step for step in examples(draw, source, span, counts) if step.swapped] for draw in draws]
@@ -365,7 +410,7 @@ def reference_scores(
         counts.update(computed=scores.count(None), cached=sum(map(bool, scores)))
         # A batch is scored whole, in the micro-batches of training, so a resumed run rounds in the same way.
         if any(ranks.gather(None in scores)):
-            reference = reference or load(source, memory)
+            reference = reference or Model(source, memory)
             for i, fresh in enumerate(score(reference, episodes if None in scores else [])):
                 if scores[i] is None:  # a swap that recurs keeps its first score
                     scores[i] = fresh
@@ -373,7 +418,8 @@ def reference_scores(
         found.append([one or {} for one in scores])
     totals = Counter(ranks.total(**counts))
     say(f"Reference: {totals['computed']} episodes scored, {totals['cached']} from the cache.")
-    if unscored := totals["too_long"] + totals["swapped_too_long"]:
+    unscored = totals["too_long"] + totals["swapped_too_long"]
+    if unscored:
         warn(f"{unscored} steps exceed the reference's context of {source.template.context} tokens, and have no floor.")
     del reference
     gc.collect()
@@ -389,131 +435,90 @@ def with_reference(steps: list[Example], scores: Scores) -> list[Example]:
 # The run
 
 
-def fitted(flags: Any, source: Source, reference: bool = False, generates: bool = False) -> Any:
-    """Either trainer's flags, with a --micro-tokens that fits the device."""
-    needed = estimate(source, flags.lora_rank, flags.fsdp, flags.checkpointing, reference, generates)
-    tokens = token_budget(needed, flags.micro_tokens)
-    say(needed.describe(tokens))
-    return replace(flags, micro_tokens=tokens)
-
-
-def load(source: Source, memory: Memory, trainable: bool = False, seed: int = 0) -> Model:
-    tokens = memory.micro_tokens or CPU_TOKENS
-    return Model(source, tokens, memory.checkpointing, memory.lora_rank, memory.fsdp, trainable, seed)
-
-
-def start(run: Run, flags: Any) -> tuple[Model, Optimizer]:
-    """The model and its optimiser, new or as the run's last checkpoint left them. `flags` are either trainer's."""
-    model = load(run.latest_source(), flags, trainable=True, seed=flags.seed)
-    optimizer = Optimizer(
-        model, run.total, flags.lr, flags.warmup, flags.final_lr, flags.weight_decay, flags.max_grad_norm
-    )
-    run.attach(model, optimizer)
-    return model, optimizer
-
-
-def check_flags(settings: Settings) -> None:
-    chosen = f"with --objective {settings.objective}"
-    if settings.objective != "floor":
-        refuse_idle(settings, ["ref", "eps"], chosen)
-    if settings.objective == "relabel":
-        refuse_idle(settings, ["span"], chosen)
-    else:
-        refuse_idle(settings, ["teacher", "teacher_url", "chat_file"], chosen)
-    if not settings.teacher_url:
-        refuse_idle(settings, ["reuse"], "without --teacher-url")
-    if settings.probes:
-        refuse_idle(settings, ["pool", "pairs", "neighbours", "neighbours_by"], "with --probes, which has the swaps")
-
-
-def write_chat_file(settings: Settings, path: Path) -> None:
-    """For a model that is trained elsewhere: every swap of --probes, or else those that a run would draw."""
-    unused = ["model", "lam", "lora_rank", "holdout", "eval_data", "out", "resume"]
-    refuse_idle(settings, unused, "with --chat-file, which trains nothing and asks only a --teacher")
-    if path.exists() or not path.parent.is_dir():
-        raise UserError(f"--chat-file {path} must be a new file, in a folder that exists.")
-    episodes, order, _, draw_swaps = plan(settings, settings.seed, swaps=True)
-    draws = [draw for batch in order for draw in draw_swaps(batch)]
-    if settings.probes:
-        listed = probe_swaps(settings.probes, episodes, settings.seed)
-        draws = [Draw(one, swap.replacement, swap=swap) for one in episodes for swap in listed.get(one.name, ())]
-    agent = teacher.open_teacher(settings, None)
-    if settings.dry_run:
-        return labels.show_requests(draws, agent)
-    (draws,) = labels.labelled([draws], agent)
-    labels.write_chat_file(path, draws, models.given_style(Style(), settings))
-
-
 def main(
-    settings: Settings, objective: Objective | None = None, swapper: Callable[..., Swapper] = nearest_task
+    settings: Settings, objective: Objective | None = None, make_swapper: Callable[..., Swapper] = nearest_task
 ) -> None:
     check_flags(settings)
-    if settings.chat_file:
-        return write_chat_file(settings, Path(settings.chat_file))
-
+    objective = objective or OBJECTIVES[settings.objective]
     if settings.resume and settings.neighbours_by == "edit" and drew_exactly(Path(settings.out)):
         settings = replace(settings, neighbours_by="exact")  # so that long tasks keep the run's replacements
 
-    # 1. Read the episodes, and fix the batch of every update.
-    swaps, objective = settings.lam > 0, objective or OBJECTIVES[settings.objective]
-    episodes, order, validation, draw_swaps = plan(settings, settings.seed, swaps, swapper)
-    source = models.with_thinking(models.locate(settings.model, settings), episodes, settings.out)
-    reference = locate_reference(settings.ref, source, settings) if swaps and objective is floor else None
-    settings = fitted(settings, source)
-    relabels = swaps and objective is relabel
-    open_teacher = partial(teacher.open_teacher, settings)
+    # Read the episodes, and fix the batch of every update.
+    plan = plan_run(settings, make_swapper)
+    if settings.chat_file:
+        return preparation.write_chat_file(plan, settings)
+
+    # Find the models, and the defaults that depend on them. No weights are loaded yet.
+    source = models.with_thinking(models.locate(settings.model, settings), plan.episodes, settings.out)
+    has_reference = plan.swaps and objective.needs_reference
+    reference = models.locate_reference(settings.ref, source, settings) if has_reference else None
+    default_lr = 2e-4 if settings.lora_rank or source.width < 1024 else 1e-5
+    peak_lr = default_lr if settings.lr is None else settings.lr
+    settings = replace(settings, lr=peak_lr, micro_tokens=fitting_tokens(source, settings))
     if settings.dry_run:
-        budget = settings.micro_tokens or CPU_TOKENS
-        sample, scale = preview(episodes, order, draw_swaps, source, settings.span, budget, swaps)
-        return labels.show_requests(sample, open_teacher(source), scale) if relabels else None
+        return preparation.dry_run(plan, source, settings)
 
-    # 2. Draw the swaps of the whole run. The last batch is for validation.
-    drawn = [draw_swaps(batch) for batch in progress(order, "swapping", len(order))]
-    drawn.append(draw_swaps(validation, swaps=True))
+    # Draw the swaps of the whole run, and check them. The last batch is for validation.
+    total = len(plan.order)
+    batches = [plan.draw_swaps(batch) for batch in progress([*plan.order, plan.validation], "swapping", total + 1)]
+    longest = survey(batches, source, plan.swaps)
+    reply_limit = settings.max_new_tokens or max(2 * longest, source.style.max_new_tokens or 0)
+    source = replace(source, style=replace(source.style, max_new_tokens=reply_limit))
+    if preparation:
+        source, batches = preparation.finish(plan, batches, source, settings)
 
-    # 3. Check this rank's share of each batch before any weights are loaded. Then get the labels, if it needs them.
-    batches = schedule.shares(drawn)
-    source = schedule.survey(episodes, batches, source, swaps, settings.max_new_tokens)
-    if relabels:
-        drawn = labels.labelled(drawn, open_teacher(source), source, Path(settings.out) if settings.resume else None)
-        batches = list(map(schedule.share, drawn))
-    elif swaps and objective in OBJECTIVES.values():
-        say("\n".join(["What the swaps change:", *exercised(draw for batch in drawn[:-1] for draw in batch)]))
     hashes = {"model": models.fingerprint(source)}  # what a resumed run must find unchanged
     if reference:
         hashes["reference"] = models.fingerprint(reference) if settings.ref else hashes["model"]
         hashes["reference's tokenizer or chat template"] = tokenizer_hash(reference.template.tokenizer)
-    if settings.lr is None:
-        settings = replace(settings, lr=2e-4 if settings.lora_rank or source.width < 1024 else 1e-5)
+    logs = ["metrics", "eval"] if plan.validation else ["metrics"]
+    run = Run(asdict(settings), source, total, lambda n: hashes | data_hashes(plan.episodes, batches, n), logs)
 
-    logs = ["metrics", "eval"] if validation else ["metrics"]
-    data_hashes = partial(schedule.data_hashes, episodes, drawn)
-    with Run(asdict(settings), source, len(order), hashes, hashes_after=data_hashes, logs=logs).open() as run:
-        if run.is_finished(evaluates=bool(validation)):
+    with run.open():
+        if run.is_finished():
             return
 
-        # 4. Score the reference on every batch that is left, so that no second model is in memory during training.
+        # Score the reference on every batch that is left, so that no second model is in memory during training.
+        shares = [own_share(batch) for batch in batches]
         if reference:
-            ahead = reference_scores(reference, hashes["reference"], batches[run.done :], settings.span, settings)
+            ahead = reference_scores(reference, hashes["reference"], shares[run.done :], settings.span, settings)
             scores = dict(enumerate(ahead, run.done))
 
         def tokenized(batch: int) -> list[list[Example]]:
-            steps = [examples(draw, source, settings.span) for draw in batches[batch]]
+            steps = [examples(draw, source, settings.span) for draw in shares[batch]]
             return list(map(with_reference, steps, scores[batch])) if reference else steps
 
         @torch.no_grad()
         def evaluate() -> None:
-            if validation and run.evaluation_is_due():
-                run.log_evaluation(forward_backward(model, tokenized(len(order)), settings, objective))
+            if run.evaluation_is_due():
+                run.log_evaluation(forward_backward(model, tokenized(total), settings, objective))
 
-        # 5. Train. An update accumulates the gradient of one batch, clips it, and takes one step of AdamW.
-        model, optimizer = start(run, settings)
-        run.write_swaps(row_of(draw, validation=batch is drawn[-1]) for batch in drawn for draw in batch)
+        # The model and AdamW are new, or as the last checkpoint left them.
+        model = Model(run.latest_source(), settings, trainable=True, seed=settings.seed)
+        optimizer = model.adamw(settings.weight_decay)
+        run.attach(model, optimizer)
+        run.write_swaps(draw.row(validation=i == total) for i, batch in enumerate(batches) for draw in batch)
         evaluate()
+
+        warmup = math.ceil(settings.warmup * total)
         for update in run.remaining():
+            # The schedule: a linear rise from 0, and then a linear decay.
+            lr = peak_lr * float(np.interp(update, [0, warmup, max(total, warmup + 1)], [0, 1, settings.final_lr]))
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+
+            # The gradient of one batch, over all ranks and micro-batches.
             metrics = forward_backward(model, tokenized(update - 1), settings, objective)
-            outcome = optimizer.step(update, metrics["loss"])
-            run.log(metrics, outcome)
+            grad_norm = model.clip_gradient(settings.max_grad_norm)
+
+            # The step.
+            is_finite = math.isfinite(grad_norm) and math.isfinite(metrics["loss"])
+            if is_finite:
+                optimizer.step()
+            optimizer.zero_grad()
+
+            # The log and the save.
+            run.log(metrics, {"lr": lr, "grad_norm": grad_norm, "skipped": not is_finite})
             if run.save_is_due():
                 run.save()
             evaluate()

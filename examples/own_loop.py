@@ -1,10 +1,10 @@
-"""The floor loss in a loop of your own. Beside this file: perturb.py, kernels/ as scoring/, floor_loss in floor.py."""
+"""The floor loss in a loop of your own. Beside this file: perturb.py, and kernels/ as scoring/."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from floor import floor_loss
+from scoring.losses import floor_loss
 from scoring.scorer import paired_nll
 
 from perturb import swap

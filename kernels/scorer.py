@@ -52,22 +52,24 @@ class Scorer(nn.Module):
         self.model = model
         self.tokens = 0  # how many the backbone has computed
         self.stem: Stem | None = None  # if set, every prompt starts with it and goes on
-        self.hidden = torch.empty(0)  # of the last call, at each prompt's last token: [steps, D]
 
     def forward(self, prompts: Sequences, replies: Sequences, temperature: float = 1.0) -> Tensor:
         """The NLL of each reply's tokens under its prompt, end to end: fp32 [reply tokens]."""
         if not prompts or not all(map(len, [*prompts, *replies])):
             raise ValueError("Give at least one step, and at least one token in each prompt and each reply.")
+        head = head_of(causal_model(self.model))
+        hidden = self.reply_states(prompts, replies)
+        targets = to_device(torch.tensor([token for reply in replies for token in reply]), hidden.device)
+        options: dict[str, Any] = {"bias": head.bias, "scale": head.scale, "softcap": head.softcap}
+        return token_nll(hidden, head.weight, targets, temperature=temperature, **options)
+
+    def reply_states(self, prompts: Sequences, replies: Sequences) -> Tensor:
+        """The hidden state that predicts each reply token: [reply tokens, D]."""
         model = causal_model(self.model)
-        head = head_of(model)
         tree = TokenTree([[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)], self.stem)
         self.tokens += len(tree.tokens) if takes_layouts(model) else len(tree.paths) * max(map(len, tree.paths))
         rows = torch.cat([nodes[-len(reply) :] for nodes, reply in zip(tree.nodes, replies, strict=True)])
-        targets = to_device(torch.tensor([token for reply in replies for token in reply]), model.device)
-        hidden = hidden_states(model, tree).index_select(0, to_device(rows, model.device))
-        self.hidden = hidden[to_device(torch.tensor([0, *map(len, replies[:-1])]).cumsum(0), model.device)]
-        options: dict[str, Any] = {"bias": head.bias, "scale": head.scale, "softcap": head.softcap}
-        return token_nll(hidden, head.weight, targets, temperature=temperature, **options)
+        return hidden_states(model, tree).index_select(0, to_device(rows, model.device))
 
 
 def reply_nll(model: nn.Module, prompts: Sequences, replies: Sequences, temperature: float = 1.0) -> list[Tensor]:

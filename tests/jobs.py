@@ -18,9 +18,9 @@ from tiny import kitchen_records, save_tiny, tiny_model, tiny_tokenizer, write_r
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
-from tpnll import ranks
-from tpnll.lm import models
-from tpnll.training.parallel import whole
+from tpnll import cli, ranks
+from tpnll.parallel import whole
+from tpnll.runs import checkpoints
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300  # seconds after which a job counts as hung
@@ -95,8 +95,25 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def overridden(words, script=""):
+    """A test varies a command by giving a flag again, which the scripts refuse. So only the last of those is kept."""
+    repeatable = "--data", "--eval-data", "--agent", "--kinds", "--header", "--fail-above", "--fail-below"
+    repeatable += ("--model",) if "diagnose" in script else ()
+    kept = []
+    for word in map(str, words):
+        if word.startswith("--") and word in kept and word not in repeatable:
+            at = kept.index(word)
+            del kept[at : at + (2 if kept[at + 1 :] and not kept[at + 1].startswith("--") else 1)]
+        kept.append(word)
+    return kept
+
+
+def parse(settings, description, words):
+    return cli.parse(settings, description, overridden(words, settings.__module__))
+
+
 def execute(script, *flags):
-    sys.argv = [script, *flags]
+    sys.argv = [script, *overridden(flags, script)]
     runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
@@ -189,7 +206,7 @@ def keep_gradients(path):
 
 def weights(folder):
     """A model's, or a run's last checkpoint's, as one vector."""
-    (path,) = [Path(folder), *models.checkpoints(Path(folder))][-1].glob("*.safetensors")
+    (path,) = [Path(folder), *checkpoints(Path(folder))][-1].glob("*.safetensors")
     return torch.cat([weight.flatten() for _, weight in sorted(load_file(path).items())])
 
 

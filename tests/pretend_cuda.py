@@ -30,9 +30,8 @@ import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
-from tpnll import ranks  # noqa: E402
+from tpnll import parallel, ranks  # noqa: E402
 from tpnll.kernels import fused_nll, shared_prefix  # noqa: E402
-from tpnll.training import optimizer  # noqa: E402
 
 CUDA, CALLS = torch.device("cuda", 0), Counter()
 COPIES, INDEXING = {"copy_", "_to_copy"}, {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -105,7 +104,7 @@ def sdpa(query, key, value, attn_mask=None, scale=None, **_):
 
 
 def pretend():
-    launch, save_file = fused_nll._launch, optimizer.save_file
+    launch, save_file = fused_nll._launch, parallel.save_file
     for owner, name, stand_in in [
         (torch.cuda, "_lazy_init", lambda: None),
         (torch.cuda, "get_device_capability", lambda *_: (9, 0)),
@@ -122,10 +121,10 @@ def pretend():
         (shared_prefix, "_compiled_flex", lambda: flex),
         (shared_prefix, "causal_lower_right", lambda *_: None),
         (fused_nll, "_launch", lambda *args: launch(*unwrapped(args))),
-        (optimizer, "save_file", lambda state, path: save_file(unwrapped(state), path)),
+        (parallel, "save_file", lambda state, path: save_file(unwrapped(state), path)),
     ]:
         setattr(owner, name, stand_in)
-    ranks.prepare_cuda()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch._C._set_only_lift_cpu_tensors(True)
     torch.autograd.set_multithreading_enabled(False)
     MakingTensors().__enter__()

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpnll.training.batches import Example, micro_batches, size, stem_of
+from tpnll.parallel import micro_batches, size, stem_of
+from tpnll.tokens import Example
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 STEPS = st.builds(Example, st.just(0), TOKENS, st.none() | TOKENS, TOKENS, st.just(slice(None)), label=st.none())

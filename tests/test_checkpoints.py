@@ -19,11 +19,11 @@ from tiny import (
 )
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
-from tpnll import train_sft
+from tpnll import models, train_sft
 from tpnll.cli import UserError
+from tpnll.episodes import Prompting
 from tpnll.kernels.scorer import reply_nll
-from tpnll.lm import adapters, models
-from tpnll.lm.prompts import Prompting
+from tpnll.runs import checkpoints
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 PROMPT, REPLY = [5, 6, 7, 8], [9, 10]
@@ -33,7 +33,7 @@ def train(tmp_path, model, **flags):
     data = write_records(tmp_path / "data.jsonl", kitchen_records(2))
     flags = {"max_steps": 1, "lam": 0, "lr": 1e-2} | flags
     train_sft.main(train_sft.Settings(model=str(model), data=data, out=str(tmp_path / "run"), **flags))
-    return models.checkpoints(tmp_path / "run")[-1]
+    return checkpoints(tmp_path / "run")[-1]
 
 
 def loaded(folder):
@@ -99,7 +99,7 @@ def test_lora_stays_off_the_routers(kind):
     experts = {"num_local_experts": 2, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     experts |= {"shared_expert_intermediate_size": 8, "intermediate_size_mlp": 8, "head_dim": 8, "pad_token_id": None}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, vocab_size=97, **SIZES, **experts))
-    model = adapters.trainable(model, None, 2, 0)
+    model = models.trainable(model, None, 2, 0)
     trained = {name.partition(".lora_")[0] for name, weight in model.named_parameters() if weight.requires_grad}
     assert any(name.endswith("q_proj") for name in trained)
     assert not [name for name in trained if name.endswith(("gate", "router"))]
@@ -136,7 +136,7 @@ def test_another_trainers_adapter_loads_and_trains_on(tmp_path, options):
     assert_scores_alike(loaded(tmp_path / "adapter"), theirs)
     assert_scores_alike(loaded(train(tmp_path, tmp_path / "adapter", lr=0.0)), theirs)
     with pytest.raises(UserError, match="--lora-rank 0"):
-        adapters.trainable(loaded(tmp_path / "adapter"), "it", 2, 0)
+        models.trainable(loaded(tmp_path / "adapter"), "it", 2, 0)
 
 
 def test_an_adapter_that_cannot_be_restored_is_refused(tmp_path):

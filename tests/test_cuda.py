@@ -8,15 +8,16 @@ import sys
 import pytest
 import torch
 from conftest import ROOT
-from jobs import Commands, lines, succeed
+from jobs import Commands, lines, overridden, succeed
 from tiny import kitchen_records, save_tiny, write_records
 
-from tpnll import ranks, train_sft
+from tpnll import models, ranks, train_sft
 from tpnll.cli import UserError
 from tpnll.kernels.scorer import reply_nll
-from tpnll.lm import models
-from tpnll.training import memory
-from tpnll.training.batches import Example
+from tpnll.models import autocast, has_bf16
+from tpnll.parallel import Estimate, Model, memory_needed, token_budget
+from tpnll.tokens import Example
+from tpnll.train_grpo import Sampler
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
@@ -30,7 +31,7 @@ def test_sft_lora_grpo_and_the_diagnosis_give_the_cpus_figures_within_bf16(tmp_p
         "grpo": f"{commands.grpo} --max-steps 1 --eval-episodes 0 --lora-rank 2",
         "diagnosis": f"diagnose.py {commands.model} --data {data} --limit 1 --max-new-tokens 2",
     }
-    flags = [f"{job} --out {tmp_path}/cuda-{name}" for name, job in jobs.items()]
+    flags = [" ".join(overridden(f"{job} --out {tmp_path}/cuda-{name}".split())) for name, job in jobs.items()]
     command, environment = [sys.executable, ROOT / "tests/pretend_cuda.py", *flags], {"PYTHONPATH": str(ROOT)}
     environment["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", "")
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -53,19 +54,19 @@ def test_sft_lora_grpo_and_the_diagnosis_give_the_cpus_figures_within_bf16(tmp_p
 def test_a_missing_c_compiler_is_named_with_the_way_around_it(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(UserError, match="TPNLL_TRITON=0 and TPNLL_FLEX=0"):
-        ranks.prepare_cuda()
+        ranks.check_compiler()
     for switch in ("TPNLL_TRITON", "TPNLL_FLEX"):
         monkeypatch.setenv(switch, "0")
-    ranks.prepare_cuda()
+    ranks.check_compiler()
 
 
 def test_the_token_budget_fits_the_free_memory_and_a_model_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr(ranks, "device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80e9, 80e9))
-    tokens = memory.token_budget(memory.Estimate(17e9, 16e9, 8e6), None)
-    assert 0.5 * 47e9 < tokens * 8e6 < 47e9 and memory.token_budget(memory.Estimate(17e9, 0, 8e6), 100) == 100
+    tokens = token_budget(Estimate(17e9, 16e9, 8e6), None)
+    assert 0.5 * 47e9 < tokens * 8e6 < 47e9 and token_budget(Estimate(17e9, 0, 8e6), 100) == 100
     with pytest.raises(UserError, match=r"131\.0 GB on each GPU.*--lora-rank"):
-        memory.token_budget(memory.Estimate(131e9, 0, 8e6), None)
+        token_budget(Estimate(131e9, 0, 8e6), None)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
@@ -73,7 +74,7 @@ def test_the_estimate_is_near_what_the_backward_pass_keeps(tmp_path, monkeypatch
     monkeypatch.setenv("TPNLL_DTYPE", dtype)
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 8, "num_key_value_heads": 1}
     source = models.locate(save_tiny(tmp_path, "qwen3", **sizes), train_sft.Settings())
-    model = train_sft.load(source, train_sft.Settings(), trainable=True)
+    model = Model(source, train_sft.Settings(), trainable=True)
 
     def kept_bytes(tokens):
         kept = {}
@@ -87,13 +88,13 @@ def test_the_estimate_is_near_what_the_backward_pass_keeps(tmp_path, monkeypatch
         return sum(storage.nbytes() for storage in kept.values())
 
     measured = (kept_bytes(250) - kept_bytes(150)) / 100
-    assert memory.estimate(source, 0, False, False).per_token == pytest.approx(measured, rel=0.2)
+    assert memory_needed(source, 0, False, False).per_token == pytest.approx(measured, rel=0.2)
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot share prefixes")
 def test_a_model_that_cannot_share_keeps_to_the_token_budget(tmp_path):
     settings, passes = train_sft.Settings(micro_tokens=300, lam=0), []
-    model = train_sft.load(models.locate(save_tiny(tmp_path, "lfm2"), settings), settings, trainable=True)
+    model = Model(models.locate(save_tiny(tmp_path, "lfm2"), settings), settings, trainable=True)
     episodes = [[Example(i, [1] * 90 + [i], None, [2, 3], slice(None)) for i in range(12)]]
     assert len(model.micro_batches(episodes)) == 4  # as one tree they are 126 nodes
     model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: passes.append(inputs[0].numel()))
@@ -103,18 +104,19 @@ def test_a_model_that_cannot_share_keeps_to_the_token_budget(tmp_path):
 
 def test_the_sampler_is_the_merged_adapter_and_leaves_the_frozen_weights_alone(tmp_path):
     settings = train_sft.Settings(lora_rank=2)
-    model = train_sft.load(models.locate(save_tiny(tmp_path), settings), settings, trainable=True)
+    model = Model(models.locate(save_tiny(tmp_path), settings), settings, trainable=True)
+    merging = Sampler(model)
     frozen = {name: weight.clone() for name, weight in model.network.named_parameters() if not weight.requires_grad}
     for _ in range(2):
         for weight in model.network.parameters():
             if weight.requires_grad:
                 weight.detach().normal_(std=0.1)
-        sampler = model.sampler()
+        sampler = merging.refreshed()
         for name, module in sampler.named_modules():
             if name.endswith("lora_A.default"):
                 module.register_forward_hook(lambda *_: pytest.fail("the adapter ran"))
-        with ranks.autocast():
+        with autocast():
             found = reply_nll(sampler, [[1, 2, 3]], [[4, 5]])[0]
-        tolerance = 2e-2 if ranks.has_bf16() else 1e-5
+        tolerance = 2e-2 if has_bf16() else 1e-5
         torch.testing.assert_close(found, model.nll([[1, 2, 3]], [[4, 5]])[0], rtol=tolerance, atol=0)
     assert all(torch.equal(model.network.get_parameter(name), weight) for name, weight in frozen.items())

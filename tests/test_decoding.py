@@ -6,10 +6,11 @@ import torch
 from tiny import CHATML, save_tiny, tiny_model, tiny_tokenizer
 from transformers import GenerationConfig, MambaConfig, MambaForCausalLM
 
-from tpnll.envs.rollouts import Environments, Playing, Rollout, model_policy
-from tpnll.lm import models
-from tpnll.lm.decoding import Decoder, Request
-from tpnll.lm.prompts import Prompting, styled_prompt
+from tpnll import models
+from tpnll.agents.decoding import Decoder, Request
+from tpnll.agents.local import LocalAgent
+from tpnll.envs.rollouts import Environments, Playing, Rollout
+from tpnll.episodes import Prompting, styled_prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot share prefixes")
 # As Qwen3's does, this keeps only the end of each earlier reply.
@@ -30,7 +31,7 @@ def generate(model, prompt, limit, stops=None):
 
 def played(environments, source, temperature=0.0):
     rollouts = [Rollout(game, game.id) for game in environments.games("train")]
-    list(environments.play(rollouts, model_policy(models.load_frozen(source), source, 3, temperature)))
+    list(environments.play(rollouts, LocalAgent(source, slots=3), temperature))
     return rollouts
 
 

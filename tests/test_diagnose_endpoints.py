@@ -10,8 +10,8 @@ from scripted import TOOLS, endpoint, kitchen_log, obeys, replays, travel_log
 from tiny import write_records
 
 from tpnll import diagnose
+from tpnll.agents import endpoints
 from tpnll.cli import UserError, parse
-from tpnll.diagnosis import endpoints
 from tpnll.intervals import estimate
 from tpnll.perturb import KINDS
 
@@ -19,7 +19,6 @@ from tpnll.perturb import KINDS
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(endpoints, "FIRST_WAIT", 0.001)
-    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
 
 
 @pytest.fixture
@@ -219,9 +218,9 @@ def test_a_judge_decides_what_the_rule_cannot(run):
 def test_held_out_tasks_that_fit_no_episode_are_refused_until_probes_place_them(run, tmp_path):
     task, held_out = "Please cancel my train.", tmp_path / "held.txt"
     held_out.write_text(task)
-    record = {"episode": "log.jsonl line 1", "held_out_swap": {"replacement": task, "decisive": 1}}
+    record = {"episode": "log.jsonl line 1", "swaps": [{"replacement": task, "decisive": 1, "held_out": True}]}
     with endpoint(replays(travel_log())) as (url, requests):
-        with pytest.raises(UserError, match=r"held\.txt .* held_out_swap .* --probes"):
+        with pytest.raises(UserError, match=r'held\.txt .* "held_out": true in --probes'):
             run(url, travel_log(), "--held-out", held_out)
         assert not requests
         run(url, travel_log()[:2], "--held-out", held_out, "--probes", write_records(tmp_path / "p.jsonl", [record]))
@@ -237,12 +236,14 @@ def verdict_on(held_out=(0, 0), followed=None, **kinds):
     found = {"set_apart": {"share": 0}, "paraphrase": rate(0, 0), "repeat": rate(0, 0), "followed": rate(0, 0)}
     found["decisive_consistency"] = rate(*map(sum, zip(*kinds.values(), strict=True)))
     found["held_out_decisive_consistency"] = rate(*held_out)
+    found["held_out_decisive_excluded"] = rate(0, held_out[1])
     groups = {kind: {"decisive_consistency": rate(*counts)} for kind, counts in kinds.items()}
     if followed:
         groups["value"]["followed"] = rate(*followed)
     found["by"] = {"kind": groups}
     found["coverage"] = {
-        kind: {"episodes": 99, "examined": 99, "log": 99, "sample": n} for kind, (_, n) in kinds.items()
+        kind: {"episodes": 99, "examined": 99, "log": 99 if n >= 20 else n, "sample": n}
+        for kind, (_, n) in kinds.items()
     }
     found["untested"] = [kind for kind in KINDS if diagnose.usable(found, kind) < 20]
     found["verdicts"] = {kind: diagnose.kind_verdict(found, kind)._asdict() for kind in kinds}

@@ -7,21 +7,23 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ROOT
+from jobs import parse
 from scripted import GOALS, kitchen_log
 from tiny import kitchen_records, naive_nll, save_tiny, write_records
 from transformers import AutoModelForCausalLM
 
-from tpnll import diagnose, train_grpo, train_sft
-from tpnll.cli import UserError, parse
-from tpnll.data.episodes import Message, Step, agent_turn
-from tpnll.data.trajectories import read_episodes
-from tpnll.diagnose import Probing, choose, questions
-from tpnll.diagnosis import agents, plots, replies
-from tpnll.diagnosis.agents import LocalAgent
-from tpnll.diagnosis.attention import KEYS, knockouts
+from tpnll import diagnose, models, train_grpo, train_sft
+from tpnll.agents.attention import knockouts
+from tpnll.agents.local import LocalAgent, load_frozen
+from tpnll.agents.regions import KEYS, token_labels
+from tpnll.cli import UserError
+from tpnll.diagnose import Probing, questions
+from tpnll.diagnosis import plots, samples
+from tpnll.episodes import Message, Prompting, Step, agent_turn
 from tpnll.intervals import difference, estimate
-from tpnll.lm import models
-from tpnll.lm.prompts import Prompting
+from tpnll.logs.trajectories import read_episodes
+from tpnll.swaps import replies
+from tpnll.swaps.replies import same_action
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +33,7 @@ def log(tmp_path_factory):
 
 def probed(folder, log, architecture="llama", prompt="chat"):
     agent = LocalAgent(models.locate(save_tiny(folder, architecture), Prompting(prompt=prompt, max_new_tokens=5)))
-    cases = choose(read_episodes(log), ["cool some egg and put it in shelf."], 3, Probing(), 0)
+    cases = samples.draw(read_episodes(log), ["cool some egg and put it in shelf."], 3, 0, {}).cases
     return agent, list(questions(cases, agent.style, Probing(), True).values())
 
 
@@ -57,7 +59,7 @@ def test_replies_likelihoods_and_attention_equal_the_plain_models(tmp_path, log,
             reply, action = template.reply(question.step)
             weights = torch.cat(plain(torch.tensor([tokens + reply]), output_attentions=True).attentions)
             by_key = weights[:, :, len(tokens) - 1 :][:, :, action].mean((1, 2))
-            labels = ["sink", *template.labels(question.step)[1:], *["reply"] * len(reply)]
+            labels = ["sink", *token_labels(template, question.step)[1:], *["reply"] * len(reply)]
             task = template.decode([token for token, label in zip(tokens, labels, strict=False) if label == "task"])
             copies = [m.content[a:b] for m in question.step.prompt for a, b, _ in m.labelled("task")]
             assert task.split() == " ".join(copies).split()
@@ -72,7 +74,7 @@ def test_replies_that_go_on_beside_new_questions_equal_those_asked_alone(tmp_pat
     agent, asked = probed(tmp_path, log)
     asked = [replace(question, temperature=float(i % 7 == 0)) for i, question in enumerate(asked)]
     agent.template.stop_tokens |= set(range(2, 420, 4))  # so that a random model's replies end unevenly
-    monkeypatch.setattr(agents, "SLOTS", 6)
+    monkeypatch.setattr("tpnll.agents.local.SLOTS", 6)
     together = list(agent.answer(asked))
     assert len(together) == len(asked) and [question for question, _ in together] != asked
     for question, answer in together:
@@ -84,7 +86,7 @@ def test_replies_that_go_on_beside_new_questions_equal_those_asked_alone(tmp_pat
 def test_a_knocked_out_task_does_not_matter_but_an_observation_still_does(tmp_path, log, prompt):
     agent, asked = probed(tmp_path, log, prompt=prompt)
     question = next(question for question in asked if question.inspects == "knockout")
-    (_, answer), labels = next(agent.answer([question])), agent.template.labels(question.step)
+    (_, answer), labels = next(agent.answer([question])), token_labels(agent.template, question.step)
     tokens, (reply, action) = agent.template.prompt(question.step.prompt), agent.template.reply(question.step)
     task, *controls = knockouts(labels, "")
 
@@ -111,8 +113,10 @@ def test_runs_are_diagnosed_on_their_own_data_and_each_checkpoint_once(tmp_path,
     base = save_tiny(tmp_path / "base")
     for out, more in (("sft", {"lam": 0}), ("floor", {"lora_rank": 2})):
         train_sft.main(train_sft.Settings(model=base, data=log, out=out, max_steps=2, lr=1e-2, **more))
-    loads, load = [], models.load_frozen
-    monkeypatch.setattr(models, "load_frozen", lambda source: loads.append(Path(source.name).name) or load(source))
+    loads, load = [], load_frozen
+    monkeypatch.setattr(
+        "tpnll.agents.local.load_frozen", lambda source: loads.append(Path(source.name).name) or load(source)
+    )
     shutil.move("sft/step-000002", "later")
     report("sft")
     shutil.move("later", "sft/step-000002")
@@ -156,7 +160,7 @@ def test_a_grpo_run_is_diagnosed_on_its_experts_episodes(tmp_path):
     options = {"max_steps": 1, "workers": 1, "group_size": 2, "eval_episodes": 0, "max_new_tokens": 2}
     out, env = str(tmp_path / "grpo"), str(ROOT / "examples" / "doors.py")
     train_grpo.main(train_grpo.Settings(model=save_tiny(tmp_path / "base"), env=env, out=out, **options))
-    found, samples = report(out)
+    found, samples = report(out, "--env", env)
     assert found["data"] == "the expert of doors.py" and {s["recorded"] for s in samples} == {"open red", "open blue"}
     assert found["checkpoints"][-1]["decisive_log_rho"]["n"] == 2
 
@@ -166,10 +170,10 @@ def test_a_grpo_run_is_diagnosed_on_its_experts_episodes(tmp_path):
     run = json.loads((path := Path(out, "run.json")).read_text())
     path.write_text(json.dumps(run | {"settings": run["settings"] | {"env": str(env)}}))
     with pytest.raises(UserError, match="no winning rollout"):
-        report(out)
+        report(out, "--env", env)
     rollouts = [json.loads(line) for line in Path(out, "rollouts.jsonl").read_text().splitlines()]
     write_records(Path(out, "rollouts.jsonl"), [rollouts[0] | {"success": won} for won in (False, True, False)])
-    found, samples = report(out)
+    found, samples = report(out, "--env", env)
     assert "winning rollouts" in found["data"] and {s["episode"] for s in samples} == {"rollouts.jsonl line 2"}
 
 
@@ -231,10 +235,10 @@ def test_a_local_models_tool_calls_are_compared_by_their_arguments():
     one, other, third = (
         replies.read({"content": text}, step, None) for text in [*written, written[0].replace("X", "x")]
     )
-    assert diagnose.same_action(one, other, None) and diagnose.same_action(one, third, None) is False
+    assert same_action(one, other, None) and same_action(one, third, None) is False
     assert replies.read({"content": '{"name": "f", "arg'}, step, None).kind == "unparsed"
     prose = [replies.read({"content": text}, step, None) for text in ("It is done.", "All done.")]
-    assert diagnose.same_action(*prose, None) is None and diagnose.same_action(*prose, lambda _: True)
+    assert same_action(*prose, None) is None and same_action(*prose, lambda _: True)
 
 
 def test_intervals_resample_episodes_and_not_steps():

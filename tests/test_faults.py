@@ -21,13 +21,11 @@ from jobs import Commands, assert_identical, before, files, launch, lines, refus
 from tiny import kitchen_records, save_tiny, write_records
 
 from tpnll import ranks
-from tpnll.lm import models
-from tpnll.training.optimizer import Optimizer
-from tpnll.training.parallel import Model
-from tpnll.training.runs import Run
+from tpnll.parallel import Model
+from tpnll.runs import Run, checkpoints
 
 KILLS = int(os.environ.get("TPNLL_KILLS", 3))
-TRACED = ("train_sft.py", "train_grpo.py", "runs.py", "reference.py", "parallel.py", "optimizer.py", "files.py")
+TRACED = ("train_sft.py", "train_grpo.py", "runs.py", "parallel.py")
 PHASES = ("reference_scores", "_write_checkpoint")
 WORLD = {"sft": 1, "grpo": 1, "fsdp": 2}
 
@@ -128,11 +126,11 @@ def kill_after_renaming(name):
 def test_a_signal_to_one_rank_saves_and_exits(job, number, update, done, jobs, unbroken, tmp_path):
     command, world = f"{jobs[job]} --out {tmp_path}", WORLD[job]
     exits = launch(
-        f"{command} --save-every 100", (before, Optimizer, "step", update, send, number, world - 1), world=world
+        f"{command} --save-every 100", (before, Model, "clip_gradient", update, send, number, world - 1), world=world
     )
     assert [code for code, _ in exits] == [128 + number] * world
     assert f"Stopped after update {done}" in exits[0].output and "Traceback" not in exits[0].output
-    assert models.checkpoints(tmp_path)[-1].name == f"step-{done:06}"
+    assert checkpoints(tmp_path)[-1].name == f"step-{done:06}"
     assert f"Resuming after update {done}" in succeed(command, world=world)
     assert_identical(tmp_path, unbroken[job])
 
@@ -158,7 +156,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, save, jobs, unbroken,
     command, world = f"{jobs[job]} --out {tmp_path}", WORLD[job]
     fill = before, Run, "_write_checkpoint", save, limit_files, 8000, False, world - 1
     assert f"Cannot write to {tmp_path}" in refused(command, fill, world=world)
-    assert not list(tmp_path.glob(".step-*")) and len(models.checkpoints(tmp_path)) == save - 1
+    assert not list(tmp_path.glob(".step-*")) and len(checkpoints(tmp_path)) == save - 1
     succeed(command, world=world)
     assert_identical(tmp_path, unbroken[job])
 
@@ -166,7 +164,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, save, jobs, unbroken,
 def test_half_written_files_are_dropped(jobs, unbroken, tmp_path):
     command = f"{jobs['sft']} --out {tmp_path}"
     assert launch(command, (before, Run, "_write_checkpoint", 5, limit_files, 8000, True))[0].code == -signal.SIGXFSZ
-    assert models.checkpoints(tmp_path)[-1].name == "step-000003" and list(tmp_path.glob(".step-000004/*"))
+    assert checkpoints(tmp_path)[-1].name == "step-000003" and list(tmp_path.glob(".step-000004/*"))
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     succeed(command)
@@ -176,13 +174,13 @@ def test_half_written_files_are_dropped(jobs, unbroken, tmp_path):
 
 def poison(updates):
     """The last rank's NLLs are NaN in these updates."""
-    nll, step, done = Model.nll, Optimizer.step, []
+    nll, step, done = Model.nll, Model.clip_gradient, []
 
     def poisoned(*args):
         bad = len(done) + 1 in updates and torch.is_grad_enabled() and ranks.RANK == ranks.WORLD - 1
         return [values * math.nan if bad else values for values in nll(*args)]
 
-    Model.nll, Optimizer.step = poisoned, lambda *args, **kwargs: done.append(None) or step(*args, **kwargs)
+    Model.nll, Model.clip_gradient = poisoned, lambda *args, **kwargs: done.append(None) or step(*args, **kwargs)
 
 
 @pytest.mark.parametrize("job", ["sft", "fsdp"])
@@ -215,7 +213,9 @@ def test_out_of_memory_names_a_flag_that_fixes_it(tmp_path):
 @pytest.mark.parametrize(("flags", "dead"), [("", 1), ("--fsdp", 0)])
 def test_a_dead_rank_ends_the_job(flags, dead, jobs, tmp_path):
     """With no torchrun to end it, as when the dead rank was on another node."""
-    exits = launch(f"{jobs['sft']} {flags} --out {tmp_path}", (before, Optimizer, "step", 2, send, 9, dead), world=2)
+    exits = launch(
+        f"{jobs['sft']} {flags} --out {tmp_path}", (before, Model, "clip_gradient", 2, send, 9, dead), world=2
+    )
     code, output = exits[1 - dead]
     assert (exits[dead].code, code) == (-9, 1) and "another rank" in output and "Traceback" not in output
 
@@ -228,7 +228,7 @@ def test_two_runs_cannot_share_a_folder(jobs, unbroken, tmp_path):
     command = f"{jobs['sft']} --out {tmp_path}/run"
     os.mkfifo(pipe := tmp_path / "pipe")
     with ThreadPoolExecutor() as threads:
-        first = threads.submit(succeed, command, (before, Optimizer, "step", 2, wait_for, pipe))
+        first = threads.submit(succeed, command, (before, Model, "clip_gradient", 2, wait_for, pipe))
         first.add_done_callback(lambda _: os.open(pipe, os.O_RDONLY | os.O_NONBLOCK))  # if it fails, do not wait
         with pipe.open("w"):
             assert "Another run is writing" in refused(command)
@@ -282,7 +282,7 @@ def test_a_finished_run_is_left_alone_and_changes_are_refused_by_name(commands, 
 
 def test_a_missing_shard_of_the_optimiser_is_named(jobs, tmp_path):
     command = f"{jobs['fsdp']} --out {tmp_path}"
-    launch(command, (before, Optimizer, "step", 1, send, signal.SIGTERM), world=2)
+    launch(command, (before, Model, "clip_gradient", 1, send, signal.SIGTERM), world=2)
     (tmp_path / "step-000001/optimizer/rank-00001.safetensors").unlink()
     assert "rank-00001.safetensors is missing or damaged" in refused(command)
     (tmp_path / "step-000001/checksums.json").unlink()  # as in the first release

@@ -9,13 +9,11 @@ from scripted import endpoint, travel_log
 from test_faults import limit_files
 from tiny import write_records
 
+from tpnll.agents import Question, Requests, endpoints
+from tpnll.agents.endpoints import endpoint_agent
+from tpnll.agents.store import Store
 from tpnll.cli import UserError
-from tpnll.data.episodes import Message, Step, ToolCall, agent_turn
-from tpnll.diagnosis import endpoints
-from tpnll.diagnosis.endpoints import Requests, endpoint_agent
-from tpnll.diagnosis.questions import Question
-from tpnll.diagnosis.store import Store
-from tpnll.lm.prompts import Style
+from tpnll.episodes import Message, Step, Style, ToolCall, agent_turn
 
 KEY = "sk-not-a-real-key"
 HISTORY = Message("user", "?"), agent_turn("", (ToolCall("f", "{}", "a"),)), Message("tool", "ok", tool_call_id="a")
@@ -137,9 +135,9 @@ def test_a_damaged_stored_answer_is_asked_again(tmp_path, damaged):
     with endpoint(lambda *_: "Fine.") as (url, requests):
         agent = endpoint_agent(url, "m", Style(), Requests())
         Store(agent, tmp_path).fill([QUESTION])
-        (path,) = tmp_path.glob("answers/*/0.jsonl")
+        (path,) = tmp_path.glob("answers/*/unfinished/0.jsonl")
         path.write_text(json.dumps({QUESTION.key: damaged}))
-        (store := Store(agent, tmp_path)).fill([QUESTION])
+        (store := Store(agent, tmp_path, resume=True)).fill([QUESTION])
     assert store.answers[QUESTION.key]["content"] == "Fine." and len(requests) == 2
 
 

@@ -5,39 +5,38 @@ import importlib
 import re
 import subprocess
 import sys
+import tomllib
+from itertools import chain
 
 import pytest
 from conftest import ROOT
+from scripted import endpoint
 
 from tpnll import diagnose, play, train_grpo, train_sft
 from tpnll.__main__ import COMMANDS
 from tpnll.cli import parse
-from tpnll.released import MOVED
 
-LAYERS = [  # a part imports only from its own layer and those after it
-    ["released", "trl", "__main__"],
-    ["train_sft", "train_grpo", "diagnose", "play", "export"],
-    ["training"],
-    ["diagnosis"],
+LAYERS = [  # a part imports only from the lines after its own
+    ["train_sft", "train_grpo", "diagnose", "play", "export", "trl", "__main__"],
+    ["diagnosis", "preparation"],
     ["envs"],
-    ["lm"],
-    ["data"],
-    ["perturb", "kernels", "cli", "files", "intervals", "ranks", "stopping"],
+    ["swaps"],
+    ["agents"],
+    ["logs", "outputs", "intervals"],
+    *([part] for part in ("parallel", "models", "runs", "tokens", "episodes", "ranks")),  # the core, from here on
+    ["cli", "perturb", "kernels"],
 ]
 LAYER = {part: i for i, parts in enumerate(LAYERS) for part in parts}
 PACKAGE = ROOT / "tpnll"
 
 
 def imported_parts(path):
-    """What a file imports from the package. perturb.py's `main` may look for the package's readers."""
-    tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if (path.name, getattr(node, "name", "")) != ("perturb.py", "main")]
-    for node in ast.walk(tree):
+    """What a file imports from the package, also inside its functions."""
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from (
-                name.split(".")[1] for alias in node.names if re.match(r"tpnll\.[a-z]", name := prefix + alias.name)
-            )
+            names = [prefix + alias.name for alias in node.names]
+            yield from (name.split(".")[1] for name in names if re.match(r"tpnll\.[a-z]", name))
 
 
 def python(code):
@@ -45,15 +44,32 @@ def python(code):
 
 
 def test_imports_point_one_way():
-    for path in {*PACKAGE.rglob("*.py"), *PACKAGE.glob("kernels/*.py")} - {PACKAGE / "__init__.py"}:
+    for path in {*PACKAGE.glob("*/**/*.py"), *PACKAGE.glob("[a-z]*.py"), *PACKAGE.glob("kernels/*.py")}:
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for other in imported_parts(path):
-            assert LAYER[other] >= LAYER[part], f"{path} imports {other}"
-            assert part not in ("perturb", "kernels"), path
+            assert other == part or LAYER[other] > LAYER[part], f"{path} imports {other}"
 
 
-def test_few_files_lie_loose():
-    assert len([path for path in PACKAGE.iterdir() if path.is_file() and not path.is_symlink()]) <= 9
+def test_every_package_that_we_import_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
+    declared = {re.match(r"[\w-]+", requirement)[0].lower() for requirement in listed}
+    for path in {*PACKAGE.rglob("*.py"), *PACKAGE.glob("kernels/*.py")}:
+        source = path.read_text()
+        modules = re.findall(r'^\s*(?:from (\w+)[\w.]* import|import (\w+))|need\("(\w+)', source, re.M)
+        for module in {"".join(groups) for groups in modules} - sys.stdlib_module_names - {"tpnll"}:
+            assert {"Stemmer": "pystemmer"}.get(module, module) in declared, f"{path} imports {module}"
+
+
+def test_diagnosing_a_remote_agent_does_not_import_torch(tmp_path):
+    code = (
+        "import atexit, runpy, sys; atexit.register(lambda: print('torch' in sys.modules)); "
+        "runpy.run_path('diagnose.py', run_name='__main__')"
+    )
+    with endpoint(lambda *_: "Which?") as (url, _):
+        agents = f"--agent examples/hasty_agent.py --base-url {url} --model m --judge j"
+        printed = python(["-c", code, *f"{agents} --data examples/support.jsonl --out {tmp_path}".split()])
+    assert "ignores its task" in printed and printed.endswith("False\nFalse\n")  # the diagnosis, and its supervisor
 
 
 def test_an_environments_worker_does_not_import_torch():
@@ -74,13 +90,6 @@ def test_importing_the_loss_leaves_the_users_logging_alone():
     code = f"import logging; from transformers import logging as t; {state}; import tpnll.train_sft; {state}"
     before, after = python(["-c", code]).splitlines()
     assert before == after
-
-
-def test_old_paths_and_commands_lead_to_the_new_ones():
-    for old, homes in MOVED.items():
-        for home in map(importlib.import_module, homes):
-            assert all(hasattr(importlib.import_module(old), name) for name in vars(home) if name[0] != "_")
-    assert "--repeats" in python(["-m", "experiments.gpu", "--help"])
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from test_trajectories import chat, read, texts  # noqa: F401
 
 from tpnll.cli import UserError
-from tpnll.data.episodes import agent_turn, split_thought, without_thought
-from tpnll.data.pools import read_pool
-from tpnll.data.trajectories import read_episodes
+from tpnll.episodes import agent_turn, split_thought
+from tpnll.logs.trajectories import read_episodes
+from tpnll.swaps.dialogues import without_thought
+from tpnll.swaps.pools import read_pool
 
 READERS = {"langfuse": "read_langfuse.py", "otel": "read_opentelemetry.py"}
 

@@ -82,21 +82,9 @@ def test_coin_adds_a_weighted_symmetric_infonce(train, tmp_path, gradients, monk
     check(metrics, gradients[0], model, loss)
 
 
-@pytest.mark.parametrize(("margin", "active"), [(20.0, 1), (1.0, 0)])
-def test_the_decisive_margin_is_a_hinge_on_one_step(train, tmp_path, gradients, margin, active):  # noqa: F811
-    """The pool leaves one choice: the egg is cooled, not heated, which shows at the last step."""
-    cooled = TASKS[0].replace("heat", "cool")
-    (tmp_path / "pool.txt").write_text(cooled)
-    metrics = train(method="decisive", pool=str(tmp_path / "pool.txt"), margin=margin, lam=2.0)
-    model, vanilla, swapped = naive_steps(tmp_path / "model", TASKS, [cooled, TASKS[1]])
-    hinge = (torch.tensor(margin).log() - swapped[0][-1][0].mean().log()).clamp(min=0)
-    assert metrics["active"] == active
-    check(metrics, gradients[0], model, entropy(vanilla) + 2 * hinge)
-
-
 def test_a_flag_that_a_method_cannot_use_is_refused(train):
     with pytest.raises(UserError, match="--neighbours-by does nothing with --method"):
-        train(method="decisive", neighbours_by="slot")
+        train(method="coin", neighbours_by="slot")
 
 
 def test_the_toy_models_gradients_equal_autograd():

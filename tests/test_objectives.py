@@ -9,24 +9,24 @@ from pathlib import Path
 import pytest
 import scripted
 import torch
-from jobs import Commands, assert_identical, before, keep_gradients, launch, lines, refused, send, succeed
+from jobs import Commands, assert_identical, before, keep_gradients, launch, lines, parse, refused, send, succeed
 from safetensors.torch import load_file
 from scripted import GOALS, endpoint, kitchen_log, obeys, replays, travel_log
 from tiny import kitchen_records, naive_nll, relative, save_tiny, write_records
 from tooled import save_tooled
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tpnll import diagnose, train_grpo, train_sft
-from tpnll.cli import UserError, parse
-from tpnll.data.trained import Trained
-from tpnll.data.trajectories import read_episodes
+from tpnll import diagnose, models, train_grpo, train_sft
+from tpnll.cli import UserError
 from tpnll.diagnosis.advice import next_commands
 from tpnll.diagnosis.samples import Sample
-from tpnll.lm import models
-from tpnll.training import labels, teacher
-from tpnll.training.batches import Draw, examples
-from tpnll.training.draws import with_description
-from tpnll.training.optimizer import Optimizer
+from tpnll.logs.trajectories import read_episodes
+from tpnll.parallel import Model
+from tpnll.runs import checkpoints
+from tpnll.swaps import labels, teacher
+from tpnll.swaps.draws import swap_of
+from tpnll.swaps.trained import Trained
+from tpnll.tokens import examples
 
 RECORDS = kitchen_records(3)
 COOL, FRIDGE = "cool some {} and put it in shelf.", "go to fridge 1"
@@ -82,7 +82,7 @@ def tuned(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     data = write_records(folder / "data.jsonl", RECORDS[:1])
     succeed(f"train_sft.py --model {model} --data {data} --lam 0 --max-steps 40 --lr 0.01 --out {folder}/run")
-    return str(models.checkpoints(folder / "run")[-1])
+    return str(checkpoints(folder / "run")[-1])
 
 
 @pytest.mark.parametrize("world", [1, 2])
@@ -109,7 +109,7 @@ def test_the_loss_and_the_gradient_equal_separate_passes(tuned, tmp_path, object
 def test_the_margin_redraws_until_a_swap_has_a_decisive_step_and_ends_the_branch_there(model, tmp_path):
     data = write_records(tmp_path / "log.jsonl", kitchen_log()[:6])
     settings = train_sft.Settings(model=model, data=data, objective="margin", pool=kitchen_pool(tmp_path))
-    plan, source = train_sft.plan(settings, 0, swaps=True), models.locate(model, settings)
+    plan, source = train_sft.plan_run(settings), models.locate(model, settings)
     for draw in (draw for batch in plan.order for draw in plan.draw_swaps(batch)):
         step = {"object": 1, "verb": 2, "place": 4}[draw.swap.changed]
         assert [one.step for one in examples(draw, source, "reply") if one.swapped] == [step]
@@ -138,7 +138,7 @@ def test_a_label_is_the_teachers_first_changed_reply_and_is_asked_once(model, tm
         assert not requests and "To ask of the teacher" in capsys.readouterr().out
         sft(command)
         asked = len(requests)
-        sft(f"{command} --lam 1 --out again")
+        sft(f"{command} --lam 1 --out again --reuse")
     assert len(requests) == asked and {r["headers"]["authorization"] for r in requests} == {"Bearer the-teachers-key"}
     assert (
         "6 of 6 distinct swaps" in capsys.readouterr().err and sum(line["labels"] for line in lines(Path("ckpt"))) == 6
@@ -177,7 +177,7 @@ def test_a_killed_run_resumes_to_the_same_weights_without_its_teacher_or_its_cac
     with endpoint(obeys) as (url, requests):
         command = f"train_sft.py {relabelling(model, tmp_path, url)} --holdout 1 --epochs 2 --save-every 2"
         succeed(f"{command} --out {tmp_path}/whole")
-        (killed,) = launch(f"{command} --out {tmp_path}/run", (before, Optimizer, "step", 4, send, signal.SIGKILL))
+        (killed,) = launch(f"{command} --out {tmp_path}/run", (before, Model, "clip_gradient", 4, send, signal.SIGKILL))
         asked = len(requests)
         assert killed.code == -signal.SIGKILL and "after update 2" in succeed(
             f"{command} --out {tmp_path}/run --resume"
@@ -193,8 +193,8 @@ def test_a_right_action_that_is_a_tool_call_trains_as_one(tmp_path):
     swap = {"replacement": "Please book me a train to Rome for next week.", "decisive": 1, "right_action": right}
     probes = write_records(tmp_path / "probes.jsonl", [{"episode": "log.jsonl line 1", "swaps": [swap]}])
     settings = train_sft.Settings(model=model, data=data, objective="relabel", probes=probes)
-    source, plan = models.locate(model, settings), train_sft.plan(settings, 0, swaps=True)
-    ((draw,),) = labels.labelled([plan.draw_swaps([(0, 0)])], None, source)
+    source, plan = models.locate(model, settings), train_sft.plan_run(settings)
+    ((draw,),) = labels.labelled([plan.draw_swaps([(plan.episodes[0], "0")])], None, source)
     first, second = examples(draw, source, "reply")
     assert not first.swapped and "Rome" in source.template.decode(second.swapped)
     assert source.template.decode(second.label) == source.template.decode(second.reply).replace("Ashford", "Rome")
@@ -248,7 +248,7 @@ def test_a_withdrawn_call_is_labelled_without_a_teacher_and_no_file_is_overwritt
 )
 def test_what_a_replacement_changes_outside_the_grammars(tmp_path, replacement, expected):
     episode = read_episodes(write_records(tmp_path / "log.jsonl", travel_log()))[0]
-    swap = with_description(Draw(episode, replacement)).swap
+    swap = swap_of(episode, replacement)
     assert (swap.kind, swap.changed, swap.decisive) == expected
 
 
@@ -300,9 +300,9 @@ def test_every_file_is_trained_as_often_as_it_says_and_no_copy_of_a_validation_e
         Path(name).mkdir()
         write_records(Path(name, "log.jsonl"), some)
     command = f"--model {model} --data a/log.jsonl:3 --data b/log.jsonl --eval-data c/log.jsonl --holdout 2 --lam 0"
-    plan = train_sft.plan(parse(train_sft.Settings, "", command.split()), 0, swaps=False)
-    trained = [plan.episodes[i].name for batch in plan.order for _, i in batch]
-    validation = {plan.episodes[i].name for _, i in plan.validation}
+    plan = train_sft.plan_run(parse(train_sft.Settings, "", command.split()))
+    trained = [episode.name for batch in plan.order for episode, _ in batch]
+    validation = {episode.name for episode, _ in plan.validation}
     assert len(validation) == 4 and not validation & set(trained) and len(set(trained)) == 4
     assert {name: 1 if "(file 2)" in name else 3 for name in trained} == {name: trained.count(name) for name in trained}
     assert {f"log.jsonl line {line} (file 3)" for line in (1, 2)} <= validation
@@ -312,11 +312,6 @@ def test_every_file_is_trained_as_often_as_it_says_and_no_copy_of_a_validation_e
     assert origin == "log.jsonl and log.jsonl and log.jsonl"
     with pytest.raises(UserError, match="whole number"):
         sft("--data a/log.jsonl:0.5")
-
-
-def test_a_flag_of_one_value_that_is_given_twice_says_so(capsys):
-    assert parse(train_sft.Settings, "", ["--pool", "a", "--pool", "b", "--data", "c"]).data == "c"
-    assert "--pool is given 2 times" in capsys.readouterr().err
 
 
 def report_of(command):
@@ -334,7 +329,7 @@ def test_the_diagnosis_prefers_what_the_run_did_not_train_on_and_says_when_it_mu
     found = report_of("ckpt/step-000003 --limit 3 --max-new-tokens 1")
     assert not trained & {row["episode"] for row in found["probes"]} and found["trained_on"]["swaps"] == 0
     found = report_of("ckpt/step-000003 --limit 8 --max-new-tokens 1")
-    assert found["trained_on"] == {"episodes": 5, "of_episodes": 8, "swaps": 5, "of_swaps": 8}
+    assert found["trained_on"] == {"episodes": 5, "of_episodes": 8, "swaps": 5, "of_swaps": 8, "unchecked": []}
     for text in capsys.readouterr().out, Path("report/report.html").read_text():
         assert "5 of their 8 decisive swaps" in text
 
@@ -366,28 +361,31 @@ def test_an_endpoint_that_ignores_its_task_gets_a_file_of_corrected_examples(tmp
         assert step.tools and f" {city} " in step.prompt[1].content and city not in json.dumps(log[desk])
 
 
-@pytest.mark.parametrize(("right_action", "objective"), [("known", "relabel"), (None, "margin")])
-def test_the_commands_for_a_local_model_run_as_printed(tmp_path, right_action, objective):
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_local_model_is_advised_the_margin_from_its_start_and_the_commands_run_as_printed(tmp_path, is_ours):
     log = travel_log()[:6]
     model, data = save_tooled(tmp_path / "my model", log), write_records(tmp_path / "log.jsonl", log)
-    flags = f"'{model}' --data {data} --limit 2 --max-new-tokens 1"
+    if is_ours:
+        train_sft.main(train_sft.Settings(model=model, data=data, lam=0, max_steps=2, out="my run"))
+    name = "my run" if is_ours else "my model"
+    flags = f"'{name}' --data {data} --limit 2 --max-new-tokens 1"
     report_of(flags)
     settings = parse(diagnose.Settings, "", shlex.split(flags))
-    (subject,) = diagnose.subjects(settings)
-    sample = diagnose.sample_for(settings, None, Path("report"), Trained())
-    train, check = next_commands(
-        subject, [{"right_action": right_action, "kind": "value"}], Path("report"), sample, settings
-    )
+    subject = diagnose.subjects(settings)[-1]
+    sample = diagnose.sample_for(settings, None, Path("report"), Trained(), [])
+    train, check = next_commands(subject, [], Path("report"), sample, settings)
+    advised = parse(train_sft.Settings, "", shlex.split(train["command"])[3:])
+    assert (advised.objective, advised.lam, Path(advised.model).name) == ("margin", 0.1, "my model")
     run_as_printed(train["command"])
     run_as_printed(f"{check['command']} --max-new-tokens 1")
-    assert all(objective in line for line in lines(Path("my model-fixed")))
-    assert json.loads(Path("my model-fixed/diagnosis/report.json").read_text())["trained_on"]["episodes"] == 0
+    assert all("margin" in line for line in lines(Path(f"{name}-fixed")))
+    assert json.loads(Path(f"{name}-fixed/diagnosis/report.json").read_text())["trained_on"]["episodes"] == 0
 
 
-def test_a_grpo_run_is_told_to_swap_more_rollouts(tmp_path):
+def test_a_grpo_run_is_told_to_compare_with_plain_grpo(tmp_path):
     commands = Commands(tmp_path)
     succeed(f"{commands.grpo} --max-steps 1 --k 30 --eval-episodes 0 --out {tmp_path}/run")
-    settings = diagnose.Settings(models=("run",))
+    settings = diagnose.Settings(models=("run",), env=str(commands.env))
     train, _ = next_commands(diagnose.subjects(settings)[-1], [], Path("report"), Sample([], 0, {}), settings)
     flags = parse(train_grpo.Settings, "", shlex.split(train["command"])[3:])
-    assert (flags.model, flags.env, flags.k, flags.out) == ("terse", str(commands.env), 60, "run-fixed")
+    assert (flags.model, flags.env, flags.k, flags.out) == (commands.terse, str(commands.env), 0, "run-fixed")

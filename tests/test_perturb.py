@@ -14,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpnll import perturb
-from tpnll.perturb import Goal, Pool, Record, Slots, Swap, find_copies, goal, swap, wordings
+from tpnll.logs.grammars import GRAMMARS, Goal, goal, paraphrase, wordings
+from tpnll.perturb import Pool, Swap, find_copies, swap
+from tpnll.swaps.slots import Record, SlotPool, Slots, held_out_swap, slot_corruptions, slot_swaps
 
 FIND = "Your task is to find a(n) {}. First, focus on the thing. Then, move it to the red box in the kitchen."
 CONDUCTS = (
@@ -35,7 +37,11 @@ def record(task, *turns):
 
 
 def slots(*tasks):
-    return Slots(Record(task, [], []) for task in tasks)
+    return Slots(tasks)
+
+
+def first_swap(slots, record, seed):
+    return next(iter(slot_swaps(record, slots, seed)), None)
 
 
 HEAT = record(
@@ -69,7 +75,7 @@ def test_alfworld_has_two_wordings_of_each_goal(kind, first, second):
     expected = Goal("alfworld", kind, (("object", "egg"), ("place", "fridge"))[: 1 if kind == "look" else 2])
     assert goal(first) == goal(second) == goal(f"Your task is to: {first[:-1].upper()}") == expected
     assert wordings(expected) == [first, second]
-    assert (perturb.paraphrase(first), perturb.paraphrase(second)) == (second, first)
+    assert (paraphrase(first), paraphrase(second)) == (second, first)
 
 
 def test_873_real_alfworld_tasks_are_533_goals(data):
@@ -92,9 +98,9 @@ def test_other_goals():
 
 @given(st.data())
 def test_every_wording_parses_back_to_its_goal(data):
-    domain = data.draw(st.sampled_from(sorted(perturb.GRAMMARS)))
-    kind = data.draw(st.sampled_from(sorted(perturb.GRAMMARS[domain])))
-    names = sorted(set(re.findall(r"{(.+?)}", perturb.GRAMMARS[domain][kind])))
+    domain = data.draw(st.sampled_from(sorted(GRAMMARS)))
+    kind = data.draw(st.sampled_from(sorted(GRAMMARS[domain])))
+    names = sorted(set(re.findall(r"{(.+?)}", GRAMMARS[domain][kind])))
     made = Goal(domain, kind, tuple((name, data.draw(st.text("xyz", min_size=1, max_size=5))) for name in names))
     assert len(set(wordings(made))) == 2
     assert {goal(task) for task in wordings(made)} == {made}
@@ -177,19 +183,18 @@ def test_draws_are_even_and_never_the_same_goal():
 
 def test_the_file_works_alone_whatever_the_hash_seed(tmp_path):
     shutil.copy(Path(perturb.__file__), tmp_path)
-    code = f"""
+    code = """
 import sys; sys.modules.update(tpnll=None, torch=None)
 from perturb import *
-tasks = [f"put a hot {{thing}} in {{place}}." for thing in ("egg", "cup", "mug") for place in ("shelf", "bed", "box")]
-slots = Slots(Record(task, [], []) for task in tasks)
-print([(Pool(tasks).draw(tasks[0], seed), slots.swap({HEAT!r}, seed)) for seed in range(9)])"""
+tasks = [f"put a hot {thing} in {place}." for thing in ("egg", "cup", "mug") for place in ("shelf", "bed", "box")]
+print([(Pool(tasks).draw(tasks[0], seed), corruptions(tasks[0], ["take egg"], seed)) for seed in range(9)])"""
     runs = ({"env": os.environ | {"PYTHONHASHSEED": seed}, "cwd": tmp_path} for seed in "12")
     assert len({subprocess.check_output([sys.executable, "-c", code], **run) for run in runs}) == 1
 
 
 def test_alfworld_slots_are_drawn_evenly_with_plausible_values():
     pool = slots(HEAT.task, "put a hot apple in table.", "put a hot mug in safe.", "put a cool egg in safe.")
-    counts = Counter(pool.swap(HEAT, seed) for seed in range(300))
+    counts = Counter(first_swap(pool, HEAT, seed) for seed in range(300))
     quiz = "Which one cools an egg?", "fridge", "microwave"
     assert set(counts) == {
         Swap("put a hot apple in shelf.", "object", 3, "take apple 2 from shelf 1", True),
@@ -201,7 +206,7 @@ def test_alfworld_slots_are_drawn_evenly_with_plausible_values():
 
 def test_held_out_heat_meets_cool():
     held_out = ["put a hot apple in shelf.", "put a clean egg in shelf.", "cool some egg and put it in shelf."]
-    assert {perturb.held_out_swap(HEAT, held_out, s).replacement for s in range(20)} == {"put a cool egg in shelf."}
+    assert {held_out_swap(HEAT, held_out, s).replacement for s in range(20)} == {"put a cool egg in shelf."}
 
 
 @pytest.mark.parametrize(
@@ -230,31 +235,31 @@ def test_held_out_heat_meets_cool():
     ],
 )
 def test_no_step_is_decisive_where_the_action_suits_both_tasks(episode, replacement):
-    assert perturb.held_out_swap(episode, [replacement], 0) is None
+    assert held_out_swap(episode, [replacement], 0) is None
 
 
 def test_scienceworld_swaps():
     frog = record(FIND.format("animal"), "", "go to outside", "", "focus on frog")
     quiz = "Which one describes the frog?", "animal", "plant"
-    assert slots(FIND.format("plant")).swap(frog, 0) == Swap(FIND.format("plant"), "object", 1, None, True, quiz)
+    assert first_swap(slots(FIND.format("plant")), frog, 0) == Swap(FIND.format("plant"), "object", 1, None, True, quiz)
     fork = record(
         CONDUCTS.format("fork", "red", "blue"), "a red box, a blue box", "focus on fork", "", "move fork to blue box"
     )
-    assert slots(fork.task).swap(fork, 0) == Swap(
+    assert first_swap(slots(fork.task), fork, 0) == Swap(
         CONDUCTS.format("fork", "blue", "red"), "box", 1, "move fork to red box", True
     )
     parrot = record(SPAN.format("longest"), "", "focus on parrot")
-    assert slots(SPAN.format("shortest")).swap(parrot, 0).replacement == SPAN.format("shortest")
+    assert first_swap(slots(SPAN.format("shortest")), parrot, 0).replacement == SPAN.format("shortest")
 
 
 def test_webshop_decides_at_the_click_and_needs_the_word_at_the_search():
     page = "color [SEP] red [SEP] blue [SEP] fit type"
     shirt = record(SHIRT.format("red", 50), "", "search[red men shirts]", "", "click[B012345678]", page, "click[red]")
     pool = slots(SHIRT.format("blue", 20), SHIRT.format("green", 30))
-    assert {pool.swap(shirt, seed) for seed in range(9)} == {
+    assert {first_swap(pool, shirt, seed) for seed in range(9)} == {
         Swap(SHIRT.format("blue", 50), "color", 2, "click[blue]", True)
     }
-    removals = {(c.words, c.step) for seed in range(20) for c in perturb.corruptions(shirt, seed)[:1]}
+    removals = {(c.words, c.step) for seed in range(20) for c in slot_corruptions(shirt, seed)[:1]}
     assert removals == {("red", 0), ("men", 0)}
 
 
@@ -269,23 +274,20 @@ def test_webshop_decides_at_the_click_and_needs_the_word_at_the_search():
 )
 def test_the_general_rule(action, changed):
     task = "What is the weather in %s, please?"
-    own, other = (Record(task % city, ["look", action % city], ["", ""]) for city in ("New York", "Oslo"))
-    elsewhere = Record("Call Ann.", ['{"arguments": {"name": "Ann"}, "name": "call"}'], [""])
-    assert {Slots([own, other, elsewhere]).swap(own, seed) for seed in range(9)} == {
-        Swap(task % "Oslo", changed, 1, action % "Oslo", True)
-    }
-    assert [(c.text, c.step) for c in perturb.corruptions(own, 0)] == [
+    own = task % "New York", ["look", action % "New York"]
+    assert [(one.step, one.place[1], one.value) for one in perturb.arguments(*own)] == [(1, changed, "New York")]
+    assert [(c.text, c.step) for c in perturb.corruptions(*own, 0)] == [
         ("What is the weather in, please?", 1),
         (task % "New York (but not New York)", 1),
     ]
 
 
 def test_prose_has_no_slots():
-    assert perturb.corruptions(Record("Book a flight to Oslo", ["I can book a flight."], [""]), 0) == []
+    assert perturb.corruptions("Book a flight to Oslo", ["I can book a flight."], 0) == []
 
 
 def test_alfworld_corruptions():
-    made = [perturb.corruptions(HEAT, seed) for seed in range(20)]
+    made = [slot_corruptions(HEAT, seed) for seed in range(20)]
     assert {(c.text, c.words, c.step) for c, _ in made} == {
         ("put a hot in shelf.", "egg", 3),
         ("put a hot egg in.", "shelf", 6),
@@ -295,10 +297,11 @@ def test_alfworld_corruptions():
 
 @given(st.text(min_size=1).filter(str.strip), st.lists(st.text() | st.just("go to 0"), min_size=1, max_size=4))
 def test_no_text_breaks_the_rules(task, actions):
-    for episode in (Record(task, actions, actions), Record(HEAT.task, actions, actions)):
-        Slots([episode, HEAT]).swap(episode, 0)
-        assert all(corruption.text != episode.task for corruption in perturb.corruptions(episode, 0))
-        assert 0 <= perturb.last_step(episode, actions) < len(actions)
+    kitchen = Record(HEAT.task, actions, actions)
+    slot_swaps(kitchen, slots(task, HEAT.task), 0)
+    assert all(corruption.text != HEAT.task for corruption in slot_corruptions(kitchen, 0))
+    assert all(corruption.text != task for corruption in perturb.corruptions(task, actions, 0))
+    assert 0 <= perturb.last_step(task, actions, actions) < len(actions)
 
 
 KITCHEN = [
@@ -319,10 +322,10 @@ def test_replacements_come_from_that_many_neighbours(by):
 
 
 def test_neighbours_by_slot_change_one_word_and_each_slot_as_often():
-    pool, words = Pool([*KITCHEN, "heat some mug and put it in desk."], by="slot"), KITCHEN[0].split()
+    pool, words = SlotPool([*KITCHEN, "heat some mug and put it in desk."], 10), KITCHEN[0].split()
     changed = [
         [old for old, new in zip(words, pool.draw(KITCHEN[0], seed).split(), strict=True) if old != new]
         for seed in range(600)
     ]
     assert all(170 < changed.count([word]) < 230 for word in ("heat", "egg", "shelf.")) and {*map(len, changed)} == {1}
-    assert Pool(["Book a table.", "Cancel it."], by="slot").draw("Book a table.", 0) is None
+    assert SlotPool(["Book a table.", "Cancel it."], 10).draw("Book a table.", 0) is None

@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from scripted import kitchen_log, travel_log
 
 from tpnll import perturb
 from tpnll.cli import UserError
-from tpnll.data.perturb_command import Settings, show
-from tpnll.data.pools import replacer
-from tpnll.data.probe_files import perturbations
-from tpnll.data.trajectories import read_episodes
+from tpnll.logs.grammars import goal
+from tpnll.logs.trajectories import read_episodes
+from tpnll.swaps.command import Settings, main
+from tpnll.swaps.pools import replacer
+from tpnll.swaps.probe_files import perturbations, read_corrections
 
 SCRIPT = Path(__file__).parents[1] / "perturb.py"
 HOT, COOL, MUG = "put a hot egg in shelf.", "cool some egg and put it in shelf.", "put a mug in shelf."
@@ -92,35 +92,26 @@ def test_the_command_line_swaps_every_copy_and_its_output_is_pairs(kitchen, tmp_
     assert run(kitchen, "--pairs", write(tmp_path / "p.jsonl", *rows)) == rows
 
 
-@pytest.mark.parametrize("flags", [[], ["--probes"], ["--seed", "1", "--task-pattern", "(?:to:|Please) (.+)"]])
-@pytest.mark.parametrize("log", [kitchen_log(), travel_log()], ids=["text", "tools"])
-def test_a_copy_without_the_package_prints_the_same(tmp_path, log, flags):
-    data = write(tmp_path / "log.jsonl", *log)
-    alone = subprocess.run([sys.executable, shutil.copy(SCRIPT, tmp_path), data, *flags], capture_output=True)
-    assert alone.returncode == 0, alone.stderr
-    if flags == ["--probes"] and "tools" in log[0]:  # alone it has a simpler rule, which draws another city
-        swaps = [json.loads(line)["swap"] for line in alone.stdout.splitlines()]
-        assert {(swap["changed"], swap["decisive"], swap["checked"]) for swap in swaps} == {("city", 1, True)}
-        return
-    assert json.dumps([*map(json.loads, alone.stdout.splitlines())], sort_keys=True).replace(
-        '"content": null', '"content": ""'
-    ) == json.dumps(run(data, *flags), sort_keys=True)
-
-
-def test_a_copy_without_the_package_names_the_line_that_it_cannot_read(tmp_path):
-    data = write(tmp_path / "log.jsonl", kitchen_log()[0], {"prompt": "Task: wait.", "completion": "wait"})
-    alone = subprocess.run([sys.executable, shutil.copy(SCRIPT, tmp_path), data], capture_output=True, text=True)
-    assert alone.returncode == 2 and "log.jsonl line 2" in alone.stderr and "Install tpnll" in alone.stderr
+def test_the_command_line_of_a_lone_copy_says_what_to_install(tmp_path):
+    alone = subprocess.run([sys.executable, shutil.copy(SCRIPT, tmp_path), "log"], capture_output=True, text=True)
+    assert alone.returncode == 2 and "pip install ." in alone.stderr
 
 
 def test_probes_pass_back_unchanged_and_corrections_override(kitchen, tmp_path):
     episodes, rows = read_episodes(kitchen), run(kitchen, "--probes", "--seed", "3")
     rules = perturbations(episodes, episodes, [COOL], 3, None)
-    assert rules[0].held_out_swap.right_action == "go to fridge 1"
-    assert perturbations(episodes, episodes, [COOL], 4, write(tmp_path / "c.jsonl", *rows)) == rules
+    assert rules[0].held_out_swaps[0].right_action == "go to fridge 1"
+    assert (
+        perturbations(episodes, episodes, [COOL], 4, read_corrections(write(tmp_path / "c.jsonl", *rows), episodes))
+        == rules
+    )
     edit = {"episode": rows[0]["episode"], "swap": {"replacement": COOL, "decisive": 1.0}, "corruptions": []}
-    assert perturbations(episodes, episodes, [COOL], 3, write(tmp_path / "c.jsonl", edit)) == [
-        replace(rules[0], swap=perturb.Swap(COOL, decisive=1, checked=True), corruptions=[]),
+    assert perturbations(
+        episodes, episodes, [COOL], 3, read_corrections(write(tmp_path / "c.jsonl", edit), episodes)
+    ) == [
+        replace(
+            rules[0], swaps=[perturb.Swap(COOL, decisive=1, checked=True), *rules[0].held_out_swaps], corruptions=[]
+        ),
         rules[1],
     ]
 
@@ -144,7 +135,13 @@ def test_probes_pass_back_unchanged_and_corrections_override(kitchen, tmp_path):
 def test_bad_corrections(kitchen, tmp_path, edit, message):
     episodes = read_episodes(kitchen)
     with pytest.raises(UserError, match=message):
-        perturbations(episodes, episodes, [], 0, write(tmp_path / "c.jsonl", {"episode": episodes[0].name} | edit))
+        perturbations(
+            episodes,
+            episodes,
+            [],
+            0,
+            read_corrections(write(tmp_path / "c.jsonl", {"episode": episodes[0].name} | edit), episodes),
+        )
 
 
 def test_a_restated_value_is_swapped_there_too_and_is_not_corrupted(tmp_path):
@@ -153,8 +150,12 @@ def test_a_restated_value_is_swapped_there_too_and_is_not_corrupted(tmp_path):
 
     episodes = read_episodes(write(tmp_path / "t.jsonl", trip("Oslo", "Monday"), trip("Rome", "Monday, to Rome")))
     oslo, rome = perturbations(episodes, episodes, [], 0, None)
-    assert (oslo.last_step, oslo.swap) == (1, perturb.Swap(episodes[1].task, "value", 1, "book[Rome]", True))
-    assert (rome.swap.replacement, rome.swap.edits, rome.corruptions) == (episodes[0].task, (("Rome", "Oslo"),), [])
+    assert (oslo.last_step, oslo.swaps[0]) == (1, perturb.Swap(episodes[1].task, "value", 1, "book[Rome]", True))
+    assert (rome.swaps[0].replacement, rome.swaps[0].edits, rome.corruptions) == (
+        episodes[0].task,
+        (("Rome", "Oslo"),),
+        [],
+    )
 
 
 @pytest.mark.parametrize(
@@ -170,12 +171,12 @@ def test_real_episodes(data, tmp_path, name, verbs):
     (tmp_path / "some.jsonl").write_bytes(b"\n".join(lines[:: len(lines) // 200]))
     episodes = read_episodes(tmp_path / "some.jsonl")
     made = perturbations(episodes, episodes, [], 0, None)
-    assert sum(probes.swap.checked for probes in made) > 0.75 * len(made)
+    assert sum(probes.swaps[0].checked for probes in made) > 0.75 * len(made)
     assert sum(len(probes.corruptions) == 2 for probes in made) > 0.95 * len(made)
     for episode, probes in zip(episodes, made, strict=True):
-        own, swap = perturb.goal(episode.task), probes.swap
-        assert perturb.goal(swap.replacement) != own and probes.paraphrase != episode.task
-        assert own.domain == "text" or perturb.goal(probes.paraphrase) == own
+        own, swap = goal(episode.task), probes.swaps[0]
+        assert goal(swap.replacement) != own and probes.paraphrase != episode.task
+        assert own.domain == "text" or goal(probes.paraphrase) == own
         if swap.checked:
             assert episode.actions[swap.decisive].startswith(verbs)
             assert swap.right_action != episode.actions[swap.decisive]
@@ -183,6 +184,6 @@ def test_real_episodes(data, tmp_path, name, verbs):
 
 def test_probes_say_how_many_episodes_have_no_decisive_step(tmp_path, capfd):
     records = [chat(f"Task: cancel order {n}", f"Action: cancel {n}") for n in (17, 42)]
-    show(Settings(file=write(tmp_path / "log.jsonl", *records, chat("Task: wait a bit", "Action: sleep")), probes=True))
+    main(Settings(file=write(tmp_path / "log.jsonl", *records, chat("Task: wait a bit", "Action: sleep")), probes=True))
     said = capfd.readouterr().err
     assert "value 2, intent 0" in said and "1 of 3 episodes have no decisive step" in said

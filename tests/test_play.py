@@ -15,15 +15,14 @@ from corridor import DOORS, lines, run
 from jobs import refused
 from tiny import kitchen_records, save_tiny, write_records
 
-from tpnll import play, train_sft
+from tpnll import models, play, train_sft
+from tpnll.agents.decoding import Decoder
 from tpnll.cli import UserError
-from tpnll.data.trajectories import read_episodes
 from tpnll.envs import DEMONSTRATIONS, HELD_OUT_TASKS
-from tpnll.envs.rollouts import Environments
-from tpnll.lm import models
-from tpnll.lm.decoding import Decoder
-from tpnll.lm.prompts import Prompting, Style, styled, styled_prompt
-from tpnll.training.batches import Draw, examples
+from tpnll.envs.rollouts import Environments, Rollout
+from tpnll.episodes import Draw, Prompting, Style, styled, styled_prompt
+from tpnll.logs.trajectories import read_episodes
+from tpnll.tokens import examples
 
 ROOT = Path(__file__).parents[1]
 EXPERT = ("--policy", "expert", "--workers", 1)
@@ -59,9 +58,9 @@ def prompts(monkeypatch):
     """The token ids that a model is given."""
     seen, generate = [], Decoder.generate
 
-    def spy(self, requests):
+    def spy(self, requests, leave):
         seen.extend(request.prompt for request in requests.values())
-        return generate(self, requests)
+        return generate(self, requests, leave)
 
     monkeypatch.setattr(Decoder, "generate", spy)
     return seen
@@ -295,13 +294,13 @@ def test_a_missing_package_java_or_data_folder_names_the_fix(played, monkeypatch
 def test_a_real_expert_wins_and_its_recording_reads_back_as_played(played, monkeypatch, tmp_path, request, env):
     if env == "webshop":
         monkeypatch.setenv("WEBSHOP_DATA", str(request.getfixturevalue("data") / "webshop"))
-    seen, expert = [], Environments.expert
+    seen, question = [], Rollout.question
 
-    def spy(self, rollouts):
-        seen.extend((tuple(rollout.messages), rollout.game.task) for rollout in rollouts.values())
-        return expert(self, rollouts)
+    def spy(self, *arguments):
+        seen.append((tuple(self.messages), self.game.task))
+        return question(self, *arguments)
 
-    monkeypatch.setattr(Environments, "expert", spy)
+    monkeypatch.setattr(Rollout, "question", spy)
     _, scores, _ = played(*EXPERT, "--split", "ood", "--episodes", 1, "--out", tmp_path / "win.jsonl", env=env)
     assert (scores["episodes"], scores["success"]) == (1, 1)
     (episode,) = read_episodes(tmp_path / "win.jsonl")

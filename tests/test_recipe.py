@@ -8,8 +8,8 @@ from tiny import save_tiny, write_records
 
 from experiments.study import recipe
 from tpnll.cli import UserError
-from tpnll.data.trajectories import read_episodes
 from tpnll.envs import scienceworld, webshop
+from tpnll.logs.trajectories import read_episodes
 
 
 def record(task):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpnll.cli import UserError
-from tpnll.data import records
-from tpnll.data.records import read_records, read_text
+from tpnll.logs import records
+from tpnll.logs.records import read_records, read_text
 
 VALUES = [{"task": "café 蘋果 🍎 \u2028", "n": 1.5}, {"task": "b\n}\n{", "n": 2.0}]
 LINES = "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in VALUES)

@@ -12,8 +12,10 @@ import torch
 from jobs import Commands, assert_identical, before, launch, lines, refused, send, succeed, weights
 from tiny import CHATML, tiny_tokenizer
 
-from tpnll.lm import models
-from tpnll.training.optimizer import Optimizer
+from tpnll import models
+from tpnll.episodes import Prompting
+from tpnll.parallel import Model
+from tpnll.runs import checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,7 @@ def runs(job, tmp_path_factory):
 
 
 def stop_after(update, command):
-    assert launch(command, (before, Optimizer, "step", update, send, signal.SIGTERM))[0].code == 143
+    assert launch(command, (before, Model, "clip_gradient", update, send, signal.SIGTERM))[0].code == 143
 
 
 def contents(folder):
@@ -72,7 +74,7 @@ def move(path, _=None):
 def test_random_damage(job, runs, tmp_path, seed):
     rng = random.Random(seed)
     run = shutil.copytree(runs / rng.choice(["stopped", "stopped", "finished"]), tmp_path / "run")
-    needed = [*run.iterdir(), *models.checkpoints(run)[-1].rglob("*")]
+    needed = [*run.iterdir(), *checkpoints(run)[-1].rglob("*")]
     path = rng.choice(sorted(rng.choice([needed, needed, run.rglob("*")])))
     damage = rng.choice([delete, move] if path.is_dir() else [truncate, zero, delete, move])
     damage(path, rng)
@@ -84,7 +86,7 @@ def test_random_damage(job, runs, tmp_path, seed):
         assert contents(run) == was
     else:
         assert torch.equal(weights(run), weights(runs / "finished"))
-        models.load(models.locate(str(run), models.Prompting()), "auto")
+        models.load(models.locate(str(run), Prompting()), "auto")
 
 
 @pytest.mark.parametrize("released", [False, True], ids=["today's", "as first released"])
@@ -128,7 +130,7 @@ def test_a_finished_run_needs_its_tokenizer_but_not_its_optimiser(job, runs, tmp
 def test_diverged_weights_are_never_saved(job, tmp_path, flags):
     for _ in ("first", "requeued"):
         assert "lower --lr" in refused(f"{job} --lr 1e30 {flags} --out {tmp_path}")
-    assert [path.name for path in models.checkpoints(tmp_path)] == ["step-000000"]
+    assert [path.name for path in checkpoints(tmp_path)] == ["step-000000"]
 
 
 @pytest.mark.parametrize("lora", [0, 2])
@@ -144,8 +146,8 @@ def test_a_model_may_move_but_its_template_and_tokenizer_may_not_change(commands
     tiny_tokenizer().save_pretrained(moved)
     succeed(f"{job} --model {moved} --out {run}")
     assert_identical(run, tmp_path / "unbroken")
-    for checkpoint in models.checkpoints(run):
-        assert Path(models.locate(str(checkpoint), models.Prompting()).weights).is_dir()
+    for checkpoint in checkpoints(run):
+        assert Path(models.locate(str(checkpoint), Prompting()).weights).is_dir()
 
 
 @pytest.mark.parametrize("trainer", ["sft", "grpo"])

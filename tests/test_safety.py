@@ -239,7 +239,7 @@ def test_kinds_takes_both_values():
 @pytest.mark.parametrize("script", ["diagnose", "train_sft", "train_grpo", "play", "export", "perturb"])
 def test_a_flag_of_one_value_is_refused_twice(script):
     flag = "--seed" if script == "perturb" else "--out"
-    assert f"{flag} is given 2 times" in refused(f"{script}.py {flag} 1 {flag} 2")
+    assert f"error: {flag} is given 2 times" in refused(f"{script}.py {flag}=1 {flag}=2")
 
 
 @pytest.mark.parametrize("gate", ["--gate", "--fail-below accuracy=0.5"])

@@ -34,15 +34,13 @@ from tiny import naive_nll, relative
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tpnll import ranks, train_sft
+from tpnll import models, parallel, ranks, train_sft
 from tpnll.cli import parse
 from tpnll.kernels.scorer import Scorer
-from tpnll.lm import models
+from tpnll.parallel import Model, memory_needed
+from tpnll.runs import Run, checkpoints
+from tpnll.tokens import examples
 from tpnll.train_sft import Settings
-from tpnll.training import memory, parallel
-from tpnll.training.batches import examples
-from tpnll.training.optimizer import Optimizer
-from tpnll.training.runs import Run
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +89,7 @@ def start_of(job, commands, alone):
 
 
 def test_the_jobs_hold_the_hard_cases(jobs, alone):
-    plan = train_sft.plan(parse(Settings, None, jobs["sft"].split()[1:]), 0, swaps=True)
+    plan = train_sft.plan_run(parse(Settings, None, jobs["sft"].split()[1:]))
     epoch = [plan.draw_swaps(batch) for batch in plan.order[:3]]
     assert [len(batch) for batch in epoch] == [2, 2, 1]
     assert any(len({len(draw.episode.steps) for draw in batch}) == 2 for batch in epoch)
@@ -157,7 +155,10 @@ def hold_only_a_share():
 
 
 def test_a_run_resumes_at_other_world_sizes(commands, jobs, alone, tmp_path):
-    command, stop = f"{jobs['sft']} --out {tmp_path} --resume", (before, Optimizer, "step", 2, send, signal.SIGTERM)
+    command, stop = (
+        f"{jobs['sft']} --out {tmp_path} --resume",
+        (before, Model, "clip_gradient", 2, send, signal.SIGTERM),
+    )
     assert launch(command, stop)[0].code == 143
     exits = launch(f"{command} --fsdp", stop, (hold_only_a_share,), world=2)
     assert [code for code, _ in exits] == [143, 143], exits
@@ -167,7 +168,7 @@ def test_a_run_resumes_at_other_world_sizes(commands, jobs, alone, tmp_path):
 
 def like_a_gpu():
     """The dtypes and the autocast that CUDA gets."""
-    ranks.has_bf16 = lambda: True
+    os.environ["TPNLL_DTYPE"] = "bf16"
 
 
 @pytest.mark.parametrize(("job", "flags", "world"), [("sft", "", 1), ("sft", "--fsdp", 2), ("lora", "", 1)])
@@ -186,7 +187,7 @@ def skip_evaluation():
 def test_sharded_lora_grpo_resumes_exactly_in_bf16(commands, tmp_path):
     command = f"{commands.grpo} --lora-rank 2 --fsdp --eval-episodes 0 --max-steps 2 --resume --out {tmp_path}"
     succeed(f"{command}/unbroken", (like_a_gpu,), world=2)
-    launch(f"{command}/run", (like_a_gpu,), (before, Optimizer, "step", 1, send, signal.SIGTERM), world=2)
+    launch(f"{command}/run", (like_a_gpu,), (before, Model, "clip_gradient", 1, send, signal.SIGTERM), world=2)
     assert "Resuming after update 1" in succeed(f"{command}/run", (like_a_gpu,), world=2)
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
     assert lines(tmp_path / "run")[0]["kl"] == 0
@@ -196,7 +197,7 @@ def test_a_lora_checkpoint_opens_with_peft_and_is_what_was_trained(jobs, alone):
     from peft import AutoPeftModelForCausalLM
 
     settings = parse(Settings, None, jobs["lora"].split()[1:])
-    plan, source = train_sft.plan(settings, 0, swaps=True), models.locate(settings.model, settings)
+    plan, source = train_sft.plan_run(settings), models.locate(settings.model, settings)
     steps = examples(*plan.draw_swaps(plan.validation), source, "reply")
     model = AutoPeftModelForCausalLM.from_pretrained(alone["lora"] / "step-000006")
     with torch.no_grad():
@@ -265,7 +266,7 @@ def count_tensors(path):
 
     gc.freeze()
     for update in (50, 200):
-        before(Optimizer, "step", update, count)
+        before(Model, "clip_gradient", update, count)
 
 
 def test_a_long_run_stays_flat_in_memory_and_on_disk_and_can_be_watched(commands, tmp_path):
@@ -278,7 +279,7 @@ def test_a_long_run_stays_flat_in_memory_and_on_disk_and_can_be_watched(commands
     print(f"at updates 50 and 200: {peaks[49]:.4f} and {peaks[199]:.4f} GB, {early} and {late} tensors")
     assert early == late and peaks[199] - peaks[49] < 0.01
 
-    assert [path.name for path in models.checkpoints(run)] == ["step-000000", "step-000160", "step-000200"]
+    assert [path.name for path in checkpoints(run)] == ["step-000000", "step-000160", "step-000200"]
     assert [name for name in files(run) if name.endswith("optimizer")] == ["step-000200/optimizer"]
 
     scores = lines(run, "eval")
@@ -317,10 +318,10 @@ def qwen3_8b_bytes(model, world, lora_rank, path):
 
     parallel.shard = shard_with_a_real_mesh
     with torch.device("meta"):
-        parameters = list(train_sft.load(source, settings, trainable=True).scorer.parameters())
+        parameters = list(Model(source, settings, trainable=True).scorer.parameters())
     assert all(weight.is_meta for weight in parameters)
     sizes = [(w.to_local() if world > 1 else w).nbytes * (4 if w.requires_grad else 1) for w in parameters]
-    assert memory.estimate(source, lora_rank, True, False).state == pytest.approx(sum(sizes), rel=1e-3)
+    assert memory_needed(source, lora_rank, True, False).state == pytest.approx(sum(sizes), rel=1e-3)
     Path(path).write_text(str(sum(sizes)))
     sys.exit()
 

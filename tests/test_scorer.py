@@ -10,9 +10,10 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tpnll.kernels import scorer, shared_prefix
+from tpnll.kernels.fused_nll import token_nll
+from tpnll.kernels.losses import floor_loss
 from tpnll.kernels.scorer import Scorer, paired_nll
 from tpnll.kernels.shared_prefix import Stem, TokenTree, hidden_states, takes_layouts
-from tpnll.train_sft import floor_loss
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 UNSHARED = {"lfm2", "bloom"}
@@ -89,7 +90,6 @@ def test_there_is_one_backbone_pass_and_one_kernel_launch(monkeypatch):
     paired_nll(model, *steps())  # the first call also checks the model
     model.model.register_forward_hook(lambda *_: calls.append("backbone"))
     model.lm_head.register_forward_hook(lambda *_: calls.append("logits"))
-    token_nll = scorer.token_nll
     monkeypatch.setattr(scorer, "token_nll", lambda *a, **k: calls.append("kernel") or token_nll(*a, **k))
     paired_nll(model, *steps())
     assert calls == ["backbone", "kernel"]

@@ -11,14 +11,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from experiments.study import plan
 from experiments.study import runs as study
 from experiments.study.measures import Materials, fork, probabilities
+from tpnll import models
+from tpnll.agents.local import LocalAgent
 from tpnll.cli import UserError, parse
-from tpnll.data.trajectories import read_episodes
-from tpnll.diagnosis.agents import LocalAgent
 from tpnll.envs import DEMONSTRATIONS
 from tpnll.envs.rollouts import Environments, Playing
-from tpnll.lm import models
-from tpnll.lm.prompts import Prompting
-from tpnll.perturb import goal
+from tpnll.episodes import Prompting
+from tpnll.logs.grammars import goal
+from tpnll.logs.trajectories import read_episodes
 
 SMALL = replace(plan.ALFWORLD, general=4, narrow=4, worlds=2)
 

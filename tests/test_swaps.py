@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import sys
 from dataclasses import asdict
 
@@ -14,13 +15,13 @@ from tiny import write_records
 
 from tpnll import diagnose, perturb
 from tpnll.cli import UserError, parse
-from tpnll.data import writer
-from tpnll.data.actions import action_of, operations, outcome
-from tpnll.data.dialogues import swapped
-from tpnll.data.episodes import Episode, Message, Span, Step, agent_turn
-from tpnll.data.probe_files import perturbations
-from tpnll.data.trajectories import read_episodes
-from tpnll.perturb import Swap
+from tpnll.episodes import Episode, Message, Span, Step, agent_turn
+from tpnll.logs.trajectories import read_episodes
+from tpnll.perturb import Swap, operations
+from tpnll.swaps import writer
+from tpnll.swaps.actions import action_of, outcome
+from tpnll.swaps.dialogues import swapped
+from tpnll.swaps.probe_files import perturbations, read_corrections
 
 
 def chat(*turns):
@@ -43,7 +44,7 @@ def probed(tmp_path):
     def probed(records, corrections=None):
         episodes = read_episodes(write_records(tmp_path / "log.jsonl", records))
         path = corrections and write_records(tmp_path / "probes.jsonl", corrections)
-        return episodes, perturbations(episodes, episodes, [], 0, path)
+        return episodes, perturbations(episodes, episodes, [], 0, path and read_corrections(path, episodes))
 
     return probed
 
@@ -60,10 +61,10 @@ def test_a_value_changes_in_every_turn_of_the_user_and_in_no_result(probed):
     shown = {"newest": "A1000", "older": "B2000"}
     turns = "Hi, about order A1000.", "What should I do?", "Cancel A1000, not A10001.", call("list"), [shown]
     (episode,), (changes,) = probed([chat(*turns, call("cancel", id="A1000"))])
-    assert prompt(episode, changes.swap) == [
+    assert prompt(episode, changes.swaps[0]) == [
         *("Hi, about order B2000.", "What should I do?", "Cancel B2000, not A10001.", "", json.dumps(shown))
     ]
-    assert (changes.swap.decisive, changes.swap.right_action) == (2, calls(("cancel", {"id": "B2000"})))
+    assert (changes.swaps[0].decisive, changes.swaps[0].right_action) == (2, calls(("cancel", {"id": "B2000"})))
 
 
 @pytest.mark.parametrize("values", [(789, "U123"), (789, "456"), (2.5, 7), (["X12", "Y34"], ["Z56"])])
@@ -72,13 +73,8 @@ def test_a_new_value_keeps_its_type(probed, values):
         [chat(f"Show the alarms of account {value} please.", call("alarms", id=value)) for value in values]
     )
     for value, changes in zip(values, made, strict=True):
-        new = json.loads(changes.swap.right_action)["arguments"]["id"]
-        assert type(new) is type(value) and new != value and str(new) in changes.swap.replacement
-
-
-def test_the_lone_files_rule_keeps_the_type_too():
-    records = [perturb.Record(f"Show account {v} now", [calls(("show", {"id": v}))], [""]) for v in (789, "U123", 55)]
-    assert {perturb.Slots(records).swap(records[0], seed).replacement for seed in range(9)} == {"Show account 55 now"}
+        new = json.loads(changes.swaps[0].right_action)["arguments"]["id"]
+        assert type(new) is type(value) and new != value and str(new) in changes.swaps[0].replacement
 
 
 def test_a_call_beside_ever_other_calls_has_a_swap(probed):
@@ -87,7 +83,7 @@ def test_a_call_beside_ever_other_calls_has_a_swap(probed):
         both["tool_calls"] += call(f"chore{k}")["tool_calls"]
         return chat(f"Cancel order A10{k} and do your chore.", both)
 
-    assert [changes.swap.changed for changes in probed([episode(k) for k in range(3)])[1]] == ["id"] * 3
+    assert [changes.swaps[0].changed for changes in probed([episode(k) for k in range(3)])[1]] == ["id"] * 3
 
 
 @pytest.mark.parametrize(
@@ -111,15 +107,15 @@ def test_no_value_is_swapped_where_the_history_would_not_fit(probed, turns):
         chat(f"Please look for {who} today.", call("find", who=who)) for who in ("bo_yu_2222", "Rome", "Oslo", 33)
     ]
     first, *rest = probed([chat(*turns), *others])[1]
-    assert not first.swaps and all(changes.swaps for changes in rest)
+    assert not first.checked_swaps and all(changes.checked_swaps for changes in rest)
 
 
 def test_each_swap_of_a_log_of_commands_asks_for_its_right_action(probed):
     """The scripted reader knows the domain, and the rules do not."""
     for name, agent in ("late", hosts.reader), ("careful", hosts.careful), ("confirmer", hosts.confirmer):
         for episode, changes in zip(*probed(hosts.log(name)), strict=True):
-            assert len(changes.swaps) == 3
-            for swap in changes.swaps:
+            assert len(changes.checked_swaps) == 3
+            for swap in changes.checked_swaps:
                 messages = [message.plain() for message in swapped(episode, swap, swap.decisive).steps[0].prompt]
                 action = agent_turn(agent(messages, [])).action
                 assert action == swap.right_action or (swap.kind == "withdrawal" and not operations(action))
@@ -130,8 +126,8 @@ def test_a_withdrawal_changes_only_the_last_yes_and_only_before_what_needs_leave
     looks_first = [chat("What is my balance?", call("look"))] * 9
     records = [chat(*asks, call("close")), chat(*asks, call("look")), chat(*asks[:4], "Why?", call("close"))]
     episodes, made = probed(records + looks_first)
-    assert [len(changes.swaps) for changes in made[:3]] == [1, 0, 0]
-    *history, answer = prompt(episodes[0], made[0].swap)
+    assert [len(changes.checked_swaps) for changes in made[:3]] == [1, 0, 0]
+    *history, answer = prompt(episodes[0], made[0].swaps[0])
     assert history == list(asks[:4]) and re.search(r"\b[Nn]o\b", answer)
 
 
@@ -143,7 +139,7 @@ def test_opposite_clauses_are_exchanged_and_a_pleasantry_is_no_constraint(probed
         )
 
     _, made = probed([episode(k) for k in range(24)])
-    assert [(swap.replacement, swap.changed) for changes in made[:2] for swap in changes.swaps[1:]] == [
+    assert [(swap.replacement, swap.changed) for changes in made[:2] for swap in changes.checked_swaps[1:]] == [
         ("Send item 100. Leave it bare. Thanks!", "gift"),
         ("Send item 101. Wrap it.", "gift"),
     ]
@@ -152,7 +148,7 @@ def test_opposite_clauses_are_exchanged_and_a_pleasantry_is_no_constraint(probed
 def test_a_new_command_keeps_the_episodes_own_arguments_and_needs_some(probed):
     asked = [("rain", "lat=11 lon=12"), ("snow", "lat=21 lon=22"), ("date", ""), ("place", "")]
     _, made = probed([chat(f"Tell me the {what} here.", f"get_{what} {where}") for what, where in asked])
-    assert [swap.right_action for changes in made[::2] for swap in changes.swaps] == ["get_snow lat=11 lon=12"]
+    assert [swap.right_action for changes in made[::2] for swap in changes.checked_swaps] == ["get_snow lat=11 lon=12"]
 
 
 def test_an_intent_is_not_swapped_behind_a_read_back_in_other_words(probed):
@@ -163,12 +159,12 @@ def test_an_intent_is_not_swapped_behind_a_read_back_in_other_words(probed):
         return f"{ask} A{100 + k}.", f"So I should {echo} that one.", "Right.", call(tool, id=f"A{100 + k}")
 
     _, direct = probed([chat(turns[0], turns[3]) for turns in map(episode, range(20))])
-    assert (direct[0].swaps[1].replacement, direct[0].swaps[1].right_action) == (
+    assert (direct[0].checked_swaps[1].replacement, direct[0].checked_swaps[1].right_action) == (
         "Do not send A100.",
         calls(("cancel", {"id": "A100"})),
     )
     _, read_back = probed([chat(*episode(k)) for k in range(20)])
-    assert {swap.kind for changes in read_back for swap in changes.swaps} == {"value"}
+    assert {swap.kind for changes in read_back for swap in changes.checked_swaps} == {"value"}
 
 
 OLD, NEW, KEPT = (
@@ -222,7 +218,7 @@ def test_any_swap_changes_the_users_words_and_makes_the_recorded_action_a_repeat
         messages[0] = Message("user", task, (Span(0, len(task), "task"),))
         episodes.append(Episode(str(number), task, tuple(Step(tuple(messages), i) for i in range(1, len(messages), 2))))
     for episode, changes in zip(episodes, perturbations(episodes, episodes, [], 0, None), strict=True):
-        for swap in changes.swaps:
+        for swap in changes.checked_swaps:
             before, recorded = [m.content for m in episode.steps[swap.decisive].prompt], episode.actions[swap.decisive]
             assert prompt(episode, swap) != before and prompt(episode, swap)[1::2] == before[1::2]
             assert outcome(recorded, recorded, swap) in ("repeated", None) and swap.right_action != recorded
@@ -233,7 +229,8 @@ def test_the_rules_cover_real_logs(data):
         episodes = read_episodes(data / "trajectories" / name)
         made = perturbations(episodes, episodes, [], 0, None)
         return [
-            " ".join(e.actions[s.decisive] for s in changes.swaps) for e, changes in zip(episodes, made, strict=True)
+            " ".join(e.actions[s.decisive] for s in changes.checked_swaps)
+            for e, changes in zip(episodes, made, strict=True)
         ]
 
     airline = decisive("taubench_airline.json.gz")
@@ -245,12 +242,10 @@ def test_the_rules_cover_real_logs(data):
 def test_a_probe_file_may_edit_the_first_swap_or_the_list(probed):
     log = hosts.log("confirmer")
     episodes, rules = probed(log)
-    rows = [
-        json.loads(json.dumps(perturb.probe_row(e.name, e.task, e.actions, r)))
-        for e, r in zip(episodes, rules, strict=True)
-    ]
+    rows = [json.loads(json.dumps(r.row(e))) for e, r in zip(episodes, rules, strict=True)]
     assert probed(log, rows)[1] == rules
-    mine, (first, second, third) = Swap("Reboot nothing.", decisive=0, checked=True), rules[0].swaps
+    rows[0]["swap"] = rows[0]["swaps"][0]  # as older files have it
+    mine, (first, second, third) = Swap("Reboot nothing.", decisive=0, checked=True), rules[0].checked_swaps
     for edit, expected in [
         ({"swap": asdict(mine)}, [mine, second, third]),
         ({"swaps": [asdict(mine), asdict(third)]}, [mine, third]),
@@ -258,7 +253,7 @@ def test_a_probe_file_may_edit_the_first_swap_or_the_list(probed):
         ({"swap": None}, []),
         ({"swaps": []}, []),
     ]:
-        assert probed(log, [rows[0] | edit])[1][0].swaps == expected
+        assert probed(log, [rows[0] | edit])[1][0].checked_swaps == expected
     for swap, message in [
         ({"edits": [["Go on.", "No."]], "decisive": 1}, "changes nothing"),
         ({"edits": [["Go ahead.", "No."]], "decisive": 0}, "changes nothing"),
@@ -272,7 +267,7 @@ def test_a_probe_file_may_edit_the_first_swap_or_the_list(probed):
 def perturb_command(monkeypatch, capfd, *flags):
     monkeypatch.setattr(sys, "argv", ["perturb.py", *flags])
     with pytest.raises(SystemExit) as end:
-        perturb.main()
+        runpy.run_path(perturb.__file__, run_name="__main__")
     assert not end.value.code
     return capfd.readouterr()
 
@@ -348,7 +343,8 @@ def test_a_writers_proposals_are_checked_counted_and_asked_for_once(tmp_path, mo
         kept, dropped = map(json.loads, printed.out.splitlines())
         assert [(s["replacement"], s["writer"]) for s in kept["swaps"]] == [(TASK.replace("parser", "lexer"), "scribe")]
         assert (kept["paraphrase"], kept["corruptions"][0]["step"]) == (TEXTS_OF_WRITER["Rewrite"][0], 1)
-        assert (dropped["swaps"], dropped["corruptions"], dropped["paraphrase_writer"]) == ([], [], None)
+        assert [swap["checked"] for swap in dropped["swaps"]] == [False]  # only its neighbour
+        assert (dropped["corruptions"], dropped["paraphrase_writer"]) == ([], None)
 
         agent.write_text(f"def reply(messages, tools):\n    return {turns[2]!r}")
         (tmp_path / "probes.jsonl").write_text(printed.out)

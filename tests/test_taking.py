@@ -1,6 +1,5 @@
 """Files copied out of the project, the examples, and the installed package."""
 
-import inspect
 import json
 import os
 import re
@@ -16,12 +15,11 @@ from conftest import ROOT
 from tiny import kitchen_records, naive_nll, relative, save_tiny, tiny_model, tiny_tokenizer, write_records
 from transformers import AutoModelForCausalLM
 
-from tpnll import export
+from tpnll import export, models
 from tpnll.cli import UserError
-from tpnll.lm import models
-from tpnll.lm.prompts import Prompting
+from tpnll.episodes import Prompting
 from tpnll.perturb import Pool
-from tpnll.train_sft import Settings, floor_loss, main
+from tpnll.train_sft import Settings, main
 
 TASKS = ["heat some egg and put it in shelf.", "clean some apple and put it in countertop."]
 
@@ -55,7 +53,6 @@ def loop(job, tmp_path_factory):
     shutil.copytree(ROOT / "kernels", folder / "scoring")
     for path in ("perturb.py", "examples/own_loop.py", "tests/take_loop.py"):
         shutil.copy(ROOT / path, folder)
-    (folder / "floor.py").write_text(f"import torch\nfrom torch import Tensor\n{inspect.getsource(floor_loss)}")
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     arguments = json.dumps([job["model"], job["ref"], job["episodes"]])
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -130,21 +127,6 @@ def token_rows(episodes):
     ]
     tokenizer = tiny_tokenizer()
     return [{key: tokenizer.encode(text) for key, text in row.items()} for row in texts]
-
-
-@pytest.mark.parametrize("size", [64, 4])
-def test_the_trl_example_gives_the_loss_and_the_gradient_norm_of_train_sft(job, tmp_path, size):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    rows = datasets.Dataset.from_list(token_rows(job["episodes"]))
-    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": -(-len(rows) // size)}
-    args = trl.SFTConfig(str(tmp_path), **sizes, max_steps=1, logging_steps=1, bf16=False, use_cpu=True, report_to=[])
-    model, reference = (AutoModelForCausalLM.from_pretrained(job[name]) for name in ("model", "ref"))
-    trainer = runpy.run_path(ROOT / "examples/trl_floor.py")["FloorTrainer"](
-        model, reference, args, lam=2.0, train_dataset=rows, processing_class=tiny_tokenizer()
-    )
-    assert trainer.train().training_loss == pytest.approx(job["loss"], rel=1e-5)
-    assert trainer.state.log_history[0]["grad_norm"] == pytest.approx(job["grad_norm"], rel=1e-4)
-    assert trainer.evaluate(rows)["eval_loss"] < job["loss"] * 1.1
 
 
 def test_the_grpo_example_swaps_only_losers_and_scores_them_again(job):

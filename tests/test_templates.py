@@ -8,17 +8,19 @@ from conftest import ROOT
 from templates import STYLES, real_template, tokenizer_for
 from tiny import save_tiny
 
+from tpnll import models
+from tpnll.agents import Question
+from tpnll.agents.decoding import Decoder
+from tpnll.agents.local import LocalAgent
+from tpnll.agents.parsing import ReplyParser
+from tpnll.agents.regions import token_labels
 from tpnll.cli import UserError
-from tpnll.data.episodes import Episode, Message, Step, agent_turn, split_thought
-from tpnll.data.trajectories import read_episodes
-from tpnll.diagnosis import replies
-from tpnll.diagnosis.agents import LocalAgent
-from tpnll.diagnosis.questions import Question
-from tpnll.lm import models
-from tpnll.lm.chat import calling
-from tpnll.lm.decoding import Decoder
-from tpnll.lm.prompts import Prompting, Style
-from tpnll.lm.tokens import Template
+from tpnll.envs.rollouts import check_tools
+from tpnll.episodes import Episode, Message, Prompting, Step, Style, agent_turn, calling, split_thought
+from tpnll.logs.trajectories import read_episodes
+from tpnll.runs import NOTE
+from tpnll.swaps import replies
+from tpnll.tokens import Source, Template
 
 PROPERTIES = {"what": {"type": "string"}, "zip": {"type": "string"}, "times": {"type": "integer"}}
 PROPERTIES |= {"fast": {"type": "boolean"}, "how": {"type": "object", "properties": {"on": {"type": "array"}}}}
@@ -87,7 +89,7 @@ def fitted(source, reply, tokenizer=None):
     """The template as a run on this one reply would have it."""
     template = Template(tokenizer or tokenizer_for(source), "it", 10**6, {})
     episode = Episode("", "", (Step((ASK, reply), 1),))
-    return models.with_thinking(models.Source("", "", None, Style(), template, 0), [episode]).template
+    return models.with_thinking(Source("", "", None, Style(), template, 0), [episode]).template
 
 
 def gist(reply):
@@ -101,8 +103,8 @@ def read_back(template, reply, prompt=(ASK,)):
     assert [token in template.stop_tokens for token in tokens] == [False] * (len(tokens) - 1) + [True]
     acted = template.decode(tokens[action])
     assert "Hm." not in acted and ("75001" in acted if tools else acted.strip() == "Done.")
-    read, cut_off = template.read_reply(tokens, tools)
-    assert not cut_off and template.read_reply(tokens[:-1], tools)[1]
+    read, cut_off = ReplyParser(template).read_tokens(tokens, tools)
+    assert not cut_off and ReplyParser(template).read_tokens(tokens[:-1], tools)[1]
     return gist(read)
 
 
@@ -143,7 +145,7 @@ def test_a_tokenizers_own_response_template_reads_the_calls(name, monkeypatch):
     from trl.chat_template_utils import add_response_schema
 
     tokenizer = add_response_schema(tokenizer_for(real_template(name)))
-    monkeypatch.setattr("tpnll.lm.chat.readers_like", lambda *_: [])
+    monkeypatch.setattr("tpnll.agents.parsing.readers_like", lambda *_: [])
     assert read_back(fitted("", calling(CALL), tokenizer), calling(CALL)) == gist(calling(CALL))
 
 
@@ -153,7 +155,7 @@ def test_calls_that_cannot_be_read_back_are_refused_until_there_is_a_response_te
     )
     tokenizer = tokenizer_for(odd)
     with pytest.raises(UserError, match="response_template"):
-        Template(tokenizer, "odd", 999, {}).check_tools()
+        check_tools(TOOLS, Style(), Template(tokenizer, "odd", 999, {}))
     calls = {"open": "<tool_call>", "close_pattern": r"@(?P<name>\w+)</tool_call>", "repeats": True, "content": "json"}
     calls["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
     tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls}}
@@ -163,7 +165,7 @@ def test_calls_that_cannot_be_read_back_are_refused_until_there_is_a_response_te
 def test_gpt_oss_writes_a_call_in_another_order_than_its_template():
     template = fitted(real_template("gptoss"), REPLIES["reply"])
     text = f'{ANALYSIS}<|channel|>commentary to=functions.warm <|constrain|>json<|message|>{{"times": 2}}<|call|>'
-    read, _ = template.read_reply(template.tokenizer.encode(text), TOOLS)
+    read, _ = ReplyParser(template).read_tokens(template.tokenizer.encode(text), TOOLS)
     assert gist(read) == ("Hm.", "", [SHORT])
 
 
@@ -182,11 +184,11 @@ def test_thinking_follows_the_data_unless_it_is_given_or_the_run_has_begun(tmp_p
     assert fitted(source, REPLIES["reply"]).kwargs == {"enable_thinking": False}
     assert fitted(source, REPLIES["thought"]).kwargs == {}  # as it was, so stored scores stay valid
     assert fitted(real_template("gemma4"), REPLIES["thought"]).kwargs == {"enable_thinking": True}
-    given = models.Source("", "", None, Style(template_kwargs={"enable_thinking": True}), fitted(source, ASK), 0)
+    given = Source("", "", None, Style(template_kwargs={"enable_thinking": True}), fitted(source, ASK), 0)
     assert models.with_thinking(given, []) is given
     (tmp_path / "step-000000").mkdir()
-    (tmp_path / "step-000000" / models.NOTE).write_text('{"format": 1, "style": {"template_kwargs": {}}}')
-    begun = models.Source("", "", None, Style(), fitted(source, REPLIES["thought"]), 0)
+    (tmp_path / "step-000000" / NOTE).write_text('{"format": 1, "style": {"template_kwargs": {}}}')
+    begun = Source("", "", None, Style(), fitted(source, REPLIES["thought"]), 0)
     assert models.with_thinking(begun, [], str(tmp_path)) is begun and models.with_thinking(begun, []) is not begun
 
 
@@ -195,7 +197,9 @@ def test_a_reply_without_a_thought_closes_the_one_that_the_prompt_opens(name):
     template = fitted(real_template(name), REPLIES["thought"])
     tokens = template.prompt([ASK]) + template.reply(Step((ASK, REPLIES["reply"]), 1))[0]
     assert re.search(r"<think>\s*</think>\s*Done\.<", template.decode(tokens))
-    assert template.written(template.tokenizer.encode("Still thinking"))[0].startswith("<think>")
+    assert (
+        ReplyParser(template).read_tokens(template.tokenizer.encode("Still thinking"))[0].content.startswith("<think>")
+    )
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4"])
@@ -209,7 +213,7 @@ def test_a_logs_reasoning_trains_in_its_channel(data, name):
             and text.startswith("<|channel")
             and split_thought(step.reply.content)[0].strip() in text
         )
-        assert "task" in template.labels(step)
+        assert "task" in token_labels(template, step)
 
 
 def test_a_local_model_answers_as_an_endpoint_does(tmp_path, monkeypatch):

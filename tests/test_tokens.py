@@ -11,15 +11,15 @@ from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from tpnll import models, tokens
+from tpnll.agents.parsing import ReplyParser
+from tpnll.agents.regions import token_labels
 from tpnll.cli import UserError
-from tpnll.data.episodes import Episode, Message, Step, ToolCall, agent_turn, split_thought
-from tpnll.data.trajectories import read_episodes
 from tpnll.envs import Observation
-from tpnll.envs.rollouts import observed
-from tpnll.lm import models, tokens
-from tpnll.lm.prompts import Prompting, Style, styled
-from tpnll.lm.tokens import Template
-from tpnll.training.batches import Draw, examples
+from tpnll.envs.rollouts import observation_message
+from tpnll.episodes import Draw, Episode, Message, Prompting, Step, Style, ToolCall, agent_turn, split_thought, styled
+from tpnll.logs.trajectories import read_episodes
+from tpnll.tokens import Source, Template, examples
 
 REAL = ["qwen3", "qwen2_5", "llama3", "llama3_1", "gemma", "gemma3", "mistral", "mistral_medium_3_5", "phi3", "smollm2"]
 EVERY = [*STYLES, *(f"{name}.jinja" for name in REAL)]
@@ -40,7 +40,7 @@ def template(name, kind="bytes", thinks=False, **kwargs):
 
 
 def source_of(template, prompt="chat"):
-    return models.Source("", "", None, Style(prompt), template, 0)
+    return Source("", "", None, Style(prompt), template, 0)
 
 
 def episode(messages, task=TASK, tools=()):
@@ -49,7 +49,7 @@ def episode(messages, task=TASK, tools=()):
 
 
 def seen(text, task=TASK, admissible=()):
-    return observed(task, Observation(text, admissible=list(admissible)))
+    return observation_message(task, Observation(text, admissible=list(admissible)))
 
 
 def calls(*things, content=""):
@@ -72,7 +72,7 @@ CALLS = [*CHAT[:2], calls("egg"), result("Done."), calls("mug")]
 
 def regions(template, step):
     """Each label's text, without blanks. Runs are parted by a bar."""
-    found, pairs = {}, zip(template.prompt(step.prompt, step.tools), template.labels(step), strict=True)
+    found, pairs = {}, zip(template.prompt(step.prompt, step.tools), token_labels(template, step), strict=True)
     for label, run in groupby(pairs, lambda pair: pair[1]):
         found.setdefault(label, []).append("".join(template.decode([token for token, _ in run]).split()))
     return {label: "|".join(texts) for label, texts in found.items()}
@@ -117,7 +117,7 @@ def test_a_reply_is_its_content_and_the_end_of_turn_and_its_action_is_marked(nam
     chat = template(name, kind)
     for content in "<think>go north?</think>\n<action>go north</action>", "Thought: go north\nAction: go north\n":
         reply, action = chat.reply(Step((CHAT[1], agent_turn(content)), 1))
-        text = "".join(chat.written(reply)[0].split()).removeprefix("<think></think>")
+        text = "".join(ReplyParser(chat).read_tokens(reply)[0].content.split()).removeprefix("<think></think>")
         assert text == "".join(content.split()) and reply[-1] in chat.stop_tokens
         assert chat.decode(reply[action]).strip() == "go north" and "go north" in chat.decode(reply[: action.start])
 
@@ -182,7 +182,7 @@ def test_special_tokens_in_the_data_stay_text(name, kind):
             -1
         ]
         prompt = chat.prompt(step.prompt, tools)
-        assert len(chat.labels(step)) == len(prompt)
+        assert len(token_labels(chat, step)) == len(prompt)
         return prompt + chat.reply(step)[0]
 
     hostile = "".join(specials.values()) + f" {tokens.ESCAPE}0 {tokens.ESCAPE}"
@@ -269,7 +269,7 @@ def test_every_sample_file_is_tokenized_whole(data):
             for step, tokenized in zip(one.steps, steps, strict=True):
                 wanted = [call.name for call in step.reply.tool_calls] or [step.reply.action]
                 assert all(text in chat.decode(tokenized.reply[tokenized.span]) for text in wanted)
-            assert "task" in chat.labels(one.steps[-1])
+            assert "task" in token_labels(chat, one.steps[-1])
 
 
 def test_a_base_model_takes_a_template_from_a_file_or_a_model(tmp_path):

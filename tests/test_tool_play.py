@@ -19,18 +19,16 @@ from scripted import endpoint
 from templates import tokenizer_for
 from tooled import real_template, save_tooled
 
-from tpnll import diagnose, play, train_grpo, train_sft
+from tpnll import diagnose, models, play, train_grpo, train_sft
+from tpnll.agents import Agent, endpoints
+from tpnll.agents.decoding import Decoder
+from tpnll.agents.local import LocalAgent
 from tpnll.cli import UserError
-from tpnll.data.episodes import Step
-from tpnll.data.trajectories import read_episodes
-from tpnll.diagnosis import endpoints
-from tpnll.envs import Game, Observation, rollouts
-from tpnll.envs.rollouts import Environments, Playing, Rollout, Turn, checked_turn, opening, typed_turn
-from tpnll.lm import models
-from tpnll.lm.decoding import Decoder
-from tpnll.lm.prompts import Prompting, Style
-from tpnll.lm.tokens import Template
-from tpnll.training.batches import Draw, examples
+from tpnll.envs import Game, Observation
+from tpnll.envs.rollouts import Environments, Playing, Rollout, Turn, checked_turn, opening, turn_of, typed_answer
+from tpnll.episodes import Draw, Prompting, Step, Style
+from tpnll.logs.trajectories import read_episodes
+from tpnll.tokens import Source, Template, examples
 
 ORDERS, GYM = ROOT / "examples/orders.py", ROOT / "examples/gym_wrapper.py"
 TOOLS = ({"type": "function", "function": {"name": "f"}},)
@@ -79,7 +77,7 @@ def answered(turn, seen):
 
 
 def test_each_call_gets_its_own_result_in_which_the_task_is_swapped():
-    turn = typed_turn(json.dumps([call("f"), call("f")]), TOOLS)
+    turn = turn_of(typed_answer(json.dumps([call("f"), call("f")]), TOOLS))
     episode = answered(turn, Observation("Well?", results=["One.", "Now sit."])).episode().with_task("stand.")
     found = [(message.role, message.content) for message in episode.steps[0].conversation[3:]]
     assert found == [("tool", "One."), ("tool", "Now stand."), ("user", "Well?")]
@@ -111,7 +109,10 @@ VALUES = st.recursive(
 
 @given(action=st.fixed_dictionaries({"name": VALUES, "arguments": VALUES}) | VALUES)
 def test_any_action_makes_a_recording_that_reads_back(tmp_path_factory, action):
-    rollout, path = answered(typed_turn(json.dumps(action), TOOLS), Observation("ok")), tmp_path_factory.mktemp("any")
+    rollout, path = (
+        answered(turn_of(typed_answer(json.dumps(action), TOOLS)), Observation("ok")),
+        tmp_path_factory.mktemp("any"),
+    )
     play.append(str(path / "one.jsonl"), rollout.record("mine.py"))
     assert read_episodes(path / "one.jsonl")[0].actions == rollout.episode().actions
 
@@ -126,15 +127,18 @@ def test_tools_that_are_no_schemas_get_a_warning_and_are_played_as_before(played
 @pytest.mark.parametrize(
     ("name", "written", "made"), [("qwen2_5", 2, 2), ("llama3_1", 2, 0), ("mistral_medium_3_5", 0, 0)]
 )
-def test_a_reply_that_the_template_cannot_show_does_not_end_the_run(monkeypatch, name, written, made):
+def test_a_reply_that_the_template_cannot_show_does_not_end_the_run(name, written, made):
     template = Template(tokenizer_for(real_template(name)), name, 9999, {})
     one, _ = template.reply(Step((checked_turn("", [("f", "{}")]).message(),), 0, TOOLS))
-    monkeypatch.setattr(
-        rollouts, "Decoder", lambda *_: SimpleNamespace(generate=lambda _: {0: one[:-1] * written + one[-1:]})
-    )
-    policy = rollouts.model_policy(None, models.Source(name, name, None, Style(), template, 8), 1, 0.0)
-    turn = policy({0: answered(Turn("Hi."), Observation("Go on."))})[0]
-    assert len(turn.calls) == made and policy({0: answered(turn, Observation("Go on."))})
+    agent = LocalAgent(Source(name, name, None, Style(), template, 8))
+    agent.decoder = SimpleNamespace(generate=lambda *_: {0: one[:-1] * written + one[-1:]})
+
+    def turn_after(turn):
+        ((_, answer),) = agent.answer([answered(turn, Observation("Go on.")).question(0, agent.style)])
+        return turn_of(answer)
+
+    turn = turn_after(Turn("Hi."))
+    assert len(turn.calls) == made and turn_after(turn) == turn
 
 
 @pytest.fixture(scope="module")
@@ -152,8 +156,8 @@ def apprentice(tmp_path_factory):
 def test_training_sees_the_tokens_that_play_gave_and_got(played, apprentice, tmp_path, monkeypatch):
     seen, generate = [], Decoder.generate
 
-    def spy(self, requests):
-        replies = generate(self, requests)
+    def spy(self, requests, leave):
+        replies = generate(self, requests, leave)
         seen.extend((requests[slot].prompt, replies[slot]) for slot in requests)
         return replies
 
@@ -199,7 +203,7 @@ def test_from_tool_sft_through_grpo_to_a_diagnosis(apprentice, tmp_path, monkeyp
     calling = [rollout for rollout in seen if all(turn.calls for turn in rollout.turns)]
     assert len(calling) > len(seen) / 2 and not any(rollout.malformed for rollout in calling)
 
-    run(diagnose, tmp_path, "--limit", 2, "--out", tmp_path / "report")
+    run(diagnose, tmp_path, "--limit", 2, "--env", tmp_path / "refunds.py", "--out", tmp_path / "report")
     last = json.loads((tmp_path / "report/report.json").read_text())["checkpoints"][-1]
     assert last["accuracy"]["value"] == 1  # of calls, against the expert's
 
@@ -208,12 +212,15 @@ def test_the_gymnasium_example_ranks_returns_and_knows_a_win():
     """Game 200 starts at floor 1, and its goal is floor 2."""
     plans = [["up", "open"], ["down", "up", "up", "open"], ["open"], ["up"] * 6, ["down"] * 5 + ["open"]]
 
-    def policy(waiting):
-        return {slot: typed_turn(plans[int(r.seed)][len(r.turns)], ()) for slot, r in waiting.items()}
+    class Planned(Agent):
+        def answer(self, questions):
+            for question in questions:
+                plan, step = map(int, question.seed.split())
+                yield question, typed_answer(plans[plan][step], ())
 
     with Environments(Playing(str(GYM), workers=1)) as environments:
         game = environments.games("test")[0]
-        found = list(environments.play([Rollout(game, str(i)) for i in range(5)], policy))
+        found = list(environments.play([Rollout(game, str(i)) for i in range(5)], Planned()))
     assert found[0].messages[1].content == "You are at floor 1.\nYour task is to: get out at floor 2."
     assert [rollout.score * 34 - 15 for rollout in found] == pytest.approx([19, 17, -10, -6, -15])
     assert [rollout.success for rollout in found] == [True, True, False, False, False]
@@ -248,7 +255,7 @@ def test_a_failed_request_is_no_loss_and_a_full_context_or_an_empty_reply_is(pla
     with endpoint(lambda *_: "<action>walk</action>", fault) as (url, _):
         scores, text = played(corridor.FILE, "--policy", "walker", "--base-url", url, "--retries", 0)
     assert (scores["episodes"], scores["success"], scores["crashed"], scores["out_of_context"]) == (4, 0.5, 1, 1)
-    assert "A request failed in 2" in text
+    assert "The agent failed in 2" in text
 
 
 @pytest.mark.parametrize(

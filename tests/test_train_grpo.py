@@ -13,15 +13,14 @@ import torch
 from corridor import DOORS, lines, run
 from tiny import flat_gradient, naive_nll, relative, save_tiny, tiny_model, tiny_tokenizer, write_records
 
-from tpnll import train_grpo, train_sft
+from tpnll import models, train_grpo, train_sft
+from tpnll.agents.local import load_frozen
 from tpnll.cli import UserError
-from tpnll.data.episodes import agent_turn
 from tpnll.envs import Game, Observation
-from tpnll.envs.rollouts import Rollout, Turn, observed, opening
-from tpnll.lm import models
+from tpnll.envs.rollouts import Rollout, Turn, observation_message, opening
+from tpnll.episodes import agent_turn
+from tpnll.parallel import Model, micro_batches
 from tpnll.train_grpo import Sample, Settings, forward_backward, groups_of, swap_losers
-from tpnll.training.batches import micro_batches
-from tpnll.training.optimizer import Optimizer
 
 TASK, OTHER = "heat some egg and put it in shelf.", "cool some potato and put it in countertop."
 TOKENIZER = tiny_tokenizer()
@@ -47,7 +46,7 @@ def rollout(seed, score, steps=1, untagged=0, cut_off=False, crash=None):
         tokens = [token for character in text for token in TOKENIZER.encode(character)]
         cut = cut_off and i == steps - 1
         made.turns.append(Turn(text, (*tokens, *[TOKENIZER.eos_token_id] * (not cut)), cut))
-        made.messages += [agent_turn(text), observed(TASK, Observation(f"Table {i}. {TASK} Again: {TASK}"))]
+        made.messages += [agent_turn(text), observation_message(TASK, Observation(f"Table {i}. {TASK} Again: {TASK}"))]
     return made
 
 
@@ -108,8 +107,8 @@ def prepared(folders, source, **changes):
     trained, _ = swap_losers(groups, source, lambda _, seed: swapped.append(seed) or OTHER, settings)
     batches = micro_batches(trained, settings.micro_tokens)
     model, reference = (
-        train_sft.load(source, settings, trainable=True),
-        train_sft.load(models.locate(folders[1], settings), settings),
+        Model(source, settings, trainable=True),
+        Model(models.locate(folders[1], settings), settings),
     )
     assert len(batches) > 1
     assert {0: len(swapped) == 0, 20: 0 < len(swapped) < 10, 100: len(swapped) == 10}[settings.k]
@@ -139,9 +138,19 @@ def test_loss_and_gradients_equal_the_naive_ones(folders, source, k, swap):
     assert relative(flat_gradient(model.network), flat_gradient(naive)) < 1e-5
 
 
+def update(model, measured):
+    optimizer = model.adamw()
+    for group in optimizer.param_groups:
+        group["lr"] = SETTINGS.lr
+    measured()
+    model.clip_gradient(1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def test_a_second_update_takes_its_ratio_against_the_weights_that_sampled(folders, source):
     model, measured, rows = prepared(folders, source, k=100)
-    Optimizer(model, 2, SETTINGS.lr).step(1, measured()["loss"])
+    update(model, measured)
     found, naive = measured(), plain(like=model)
     loss, _, clipped = naive_loss(naive, plain(), plain(1), rows)
     loss.backward()
@@ -154,7 +163,7 @@ def test_the_loss_is_trls(folders, source):
     from trl import GRPOTrainer
 
     model, measured, rows = prepared(folders, source, k=0)
-    Optimizer(model, 2, SETTINGS.lr).step(1, measured()["loss"])  # so that the ratio is not 1, and the clip binds
+    update(model, measured)  # so that the ratio is not 1, and the clip binds
     found, naive = measured(), plain(like=model)
 
     def padded(values):
@@ -289,7 +298,7 @@ def test_flat_groups_cost_no_pass_and_are_explained(folders, tmp_path, capfd):
     metrics = briefly(folders[0], tmp_path, "--max-steps", 4, "--weight-decay", 0.1)
     assert [(line["flat_groups"], line["tokens"], line["loss"]) for line in metrics] == [(2, 0, 0)] * 4
     assert capfd.readouterr().err.count("was flat, at 0% success, so nothing is learnt. If the model never wins") == 1
-    trained = models.load_frozen(models.locate(str(tmp_path), SETTINGS))
+    trained = load_frozen(models.locate(str(tmp_path), SETTINGS))
     torch.testing.assert_close(trained.state_dict(), plain().state_dict(), rtol=0, atol=0)
 
 
@@ -348,7 +357,7 @@ def test_a_swapped_replys_kl_is_bounded_and_still_pulls(source):
     """The model has all but ruled out a token that the reference is sure of."""
 
     def measured(swapped):
-        model = train_sft.load(source, SETTINGS, trainable=True)
+        model = Model(source, SETTINGS, trainable=True)
         model.network.lm_head.weight.data *= 5
         sample = Sample([5, 6, 7], [8], advantage=0.0, reference=torch.zeros(1), swapped=swapped)
         return forward_backward(model, model, [[sample]], SETTINGS)["kl"], flat_gradient(model.network)

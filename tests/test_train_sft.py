@@ -11,12 +11,13 @@ from templates import STYLES, tokenizer_for
 from tiny import CHATML, flat_gradient, kitchen_records, naive_nll, relative, save_tiny, tiny_tokenizer, write_records
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tpnll import models
 from tpnll.cli import launch
-from tpnll.data.trajectories import read_episodes
-from tpnll.lm import models
-from tpnll.lm.prompts import Style, styled
-from tpnll.train_sft import Settings, floor_loss, main
-from tpnll.training.optimizer import Optimizer
+from tpnll.episodes import Style, styled
+from tpnll.kernels.losses import floor_loss
+from tpnll.logs.trajectories import read_episodes
+from tpnll.parallel import Model
+from tpnll.train_sft import Settings, main
 
 RECORDS = kitchen_records(3)
 TASKS = [record["messages"][1]["content"].partition("is to: ")[2] for record in RECORDS]
@@ -92,9 +93,9 @@ def naive(files, prompt="chat", span="reply", lam=2.0, eps=1e-6):
 @pytest.fixture
 def gradients(monkeypatch):
     """Each update's gradient, before it is clipped."""
-    found, step = [], Optimizer.step
+    found, step = [], Model.clip_gradient
     monkeypatch.setattr(
-        Optimizer, "step", lambda self, *args: found.append(flat_gradient(self.model.network)) or step(self, *args)
+        Model, "clip_gradient", lambda self, *args: found.append(flat_gradient(self.network)) or step(self, *args)
     )
     return found
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpnll.cli import UserError
-from tpnll.data.formats import tool_schemas
-from tpnll.data.trajectories import read_episodes
+from tpnll.logs.formats.tools import tool_schemas
+from tpnll.logs.trajectories import read_episodes
 
 TASK, OTHER = "heat some egg and put it in fridge.", "put a mug in sinkbasin."
 ROOM = "You are in the middle of a room.\nYour task is to: "

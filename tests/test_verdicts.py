@@ -10,13 +10,14 @@ import sys
 import hosts
 import pytest
 from conftest import ROOT
+from jobs import parse
 from scripted import TOOLS, call, endpoint, kitchen_log, obeys, replays, travel_log
 from tiny import write_records
 
 from tpnll import diagnose
-from tpnll.cli import UserError, parse
+from tpnll.cli import UserError
 from tpnll.diagnosis import pages
-from tpnll.files import locked
+from tpnll.runs import locked
 
 SUPPORT = ROOT / "examples" / "support.jsonl"
 GOOD, HASTY = (str(ROOT / "examples" / f"{name}_agent.py") for name in ("support", "hasty"))

@@ -1,9 +1,6 @@
 """Measure whether a language agent reads its task, and train it to."""
 
-import sys
-
-from tpnll.released import MovedModules
+from pkgutil import extend_path
 
 __version__ = "0.1.0"
-
-sys.meta_path.append(MovedModules())
+__path__ = extend_path(__path__, __name__)  # a copy of the core comes first, and finds the rest in an installed package

@@ -3,7 +3,9 @@
 import argparse
 import atexit
 import dataclasses
+import hashlib
 import importlib
+import json
 import math
 import os
 import re
@@ -13,7 +15,7 @@ import traceback
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -101,9 +103,11 @@ def refuse_idle(settings: Any, names: Iterable[str], when: str) -> None:
 
 def launch(main: Callable[[T], int | None], settings: type[T], description: str | None) -> None:
     """Run a script's `main` on its flags, and exit with what it returns."""
-    if transformers := sys.modules.get("transformers"):  # not on import, which must leave a user's logging alone
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+    # Not on import, which must leave a user's logging alone. The variables count if transformers is imported later.
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    if "transformers" in sys.modules:
+        sys.modules["transformers"].logging.set_verbosity_error()
+        sys.modules["transformers"].logging.disable_progress_bar()
     try:
         sys.exit(main(parse(settings, description)))
     except SystemExit as end:
@@ -122,17 +126,6 @@ def launch(main: Callable[[T], int | None], settings: type[T], description: str 
     except Exception:  # a bug of ours. Python would exit with 1, which means a failed gate.
         print(printable(traceback.format_exc()), file=sys.stderr)
         _exit(3)
-
-
-@contextmanager
-def users_code(what: str) -> Iterator[None]:
-    """Whatever a user's code raises becomes a message. That includes `sys.exit`, whose 0 would pass a gate."""
-    try:
-        yield
-    except (KeyboardInterrupt, UserError):
-        raise
-    except BaseException as error:
-        raise UserError(f"{what} failed with {masked(repr(error))}") from error
 
 
 def keep_secret(*texts: str) -> None:
@@ -192,6 +185,9 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+warn_once = cache(warn)
+
+
 def progress(items: Iterable[T], what: str, total: int, lines: bool = True) -> Iterator[T]:
     """A bar on a terminal, and elsewhere a plain line every half minute."""
     if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
@@ -215,3 +211,17 @@ def need(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{error}. Install it from a clone of tpnll: pip install '.[{extra}]'") from error
+
+
+def json_object(text: str, flag: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"""{flag} takes a JSON object, such as '{{"name": false}}', not {text!r}.""") from error
+
+
+def digest(values: Iterable[Any]) -> str:
+    hashed = hashlib.sha256()
+    for value in values:
+        hashed.update(json.dumps(value).encode())
+    return hashed.hexdigest()

@@ -1,18 +1,19 @@
-"""The processes of a torchrun job, and this one's device. Without torchrun there is one rank."""
+"""The processes of a torchrun job: this one's device, meeting the others, and stopping together.
+
+Without torchrun there is one rank. torch is imported on use, because diagnosing an endpoint does not need it.
+"""
 
 import atexit
 import ctypes
 import os
 import platform
 import shutil
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
-
-import torch
-import torch.distributed as dist
 
 from tpnll.cli import UserError
 
@@ -21,14 +22,18 @@ RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 
 
 @cache
-def device() -> torch.device:
+def device() -> Any:
     """CUDA, MPS or the CPU. The first call joins the other ranks."""
+    import torch
+    import torch.distributed as dist
+
     if torch.cuda.is_available():
         chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if chosen.index >= torch.cuda.device_count():
             raise UserError(f"There are only {torch.cuda.device_count()} GPUs here. Lower --nproc-per-node.")
         torch.cuda.set_device(chosen)
-        prepare_cuda()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and each decoded token has one
+        check_compiler()
     else:
         chosen = torch.device("mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu")
     if chosen.type == "cpu":
@@ -41,8 +46,7 @@ def device() -> torch.device:
     return chosen
 
 
-def prepare_cuda() -> None:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every decoded token has a new one
+def check_compiler() -> None:
     compiles = any(os.environ.get(switch) != "0" for switch in ("TPNLL_TRITON", "TPNLL_FLEX"))
     if compiles and not any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"])):
         raise UserError(
@@ -61,26 +65,18 @@ def _keep_freed_memory() -> None:
 
 def leave() -> None:
     """After a fault of this rank alone: exit without closing the group, for which NCCL would wait on the others."""
+    import torch.distributed as dist
+
     if device().type == "cuda":
         atexit.unregister(dist.destroy_process_group)
-
-
-def has_bf16() -> bool:
-    """Whether products run in bf16: as TPNLL_DTYPE says, else on a GPU that has it."""
-    if (chosen := os.environ.get("TPNLL_DTYPE")) not in (None, "", "bf16", "fp32"):
-        raise UserError(f"TPNLL_DTYPE is {chosen!r}. Set it to bf16 or fp32, or unset it.")
-    return chosen == "bf16" if chosen else device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-
-
-def autocast() -> torch.autocast:
-    """Casts are cached only for inference. In training they would pile up, even under checkpointing."""
-    return torch.autocast(device().type, torch.bfloat16, enabled=has_bf16(), cache_enabled=not torch.is_grad_enabled())
 
 
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values: list[Any] = [value] * WORLD
     if WORLD > 1:
+        import torch.distributed as dist
+
         dist.all_gather_object(values, value, _patient_group())
     return values
 
@@ -88,6 +84,8 @@ def gather(value: T) -> list[T]:
 @cache
 def _patient_group() -> Any:
     """Ranks meet in `gather` after unequal work, such as a slow rollout or a save. A dead rank still shows at once."""
+    import torch.distributed as dist
+
     device()
     return dist.new_group(backend="gloo", timeout=timedelta(hours=24))
 
@@ -112,5 +110,38 @@ def together() -> Iterator[None]:
         yield
     except UserError as error:
         failure = str(error)
-    if failure := next(filter(None, gather(failure)), None):
-        raise UserError(failure)
+    for message in filter(None, gather(failure)):
+        raise UserError(message)
+
+
+# SIGTERM and Ctrl-C are a request, which all ranks honour at the same safe point.
+
+_received: list[int] = []
+stop_postponed = False  # set while the weights are in a state that a checkpoint could not resume from
+
+
+class Stopped(SystemExit):
+    """Its code is the shell's for the signal."""
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    signals = signal.SIGINT, signal.SIGTERM
+    before = [signal.signal(number, lambda number, _: _received.append(number)) for number in signals]
+    try:
+        yield
+    finally:
+        _received.clear()
+        for number, handler in zip(signals, before, strict=True):
+            signal.signal(number, handler)
+
+
+def stop_requested() -> bool:
+    """Whether this rank may drop what it is doing, because the next `check_stop` will stop."""
+    return bool(_received) and not stop_postponed
+
+
+def check_stop() -> None:
+    number = max(gather(_received[0] if stop_requested() else 0))
+    if number:
+        raise Stopped(128 + number)

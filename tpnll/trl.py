@@ -15,20 +15,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tpnll.cli import UserError, need, progress, warn
-from tpnll.data.episodes import Episode
-from tpnll.data.formats import read_log
-from tpnll.data.pools import Replacer, read_pairs, replacer
-from tpnll.data.tasks import label
-from tpnll.data.trajectories import compiled, read_episodes
+from tpnll.cli import UserError, need, progress, warn, warn_once
+from tpnll.episodes import Draw, Episode, Replacer, Style, pairs_in
+from tpnll.kernels.losses import bounded_reference, floor_loss
 from tpnll.kernels.scorer import paired_nll
-from tpnll.lm.models import Source
-from tpnll.lm.prompts import Style
-from tpnll.lm.tokens import Template, warn_once
+from tpnll.logs.formats import read_log
+from tpnll.logs.records import read_records
+from tpnll.logs.tasks import label
+from tpnll.logs.trajectories import compiled, read_episodes
 from tpnll.perturb import substitute, swap
-from tpnll.train_grpo import bounded_reference
-from tpnll.train_sft import floor_loss
-from tpnll.training.batches import Draw, Example, examples, shortfalls
+from tpnll.swaps.pools import replacer
+from tpnll.tokens import Example, Source, Template, examples, shortfalls
 
 need("trl", "trl")
 
@@ -259,7 +256,7 @@ class SwapGRPOTrainer(GRPOTrainer):
             return
         rows = self.train_dataset if isinstance(self.train_dataset, Dataset) else ()
         tasks = [task for row in rows if (task := self._own_task(row))]
-        self.replacement = replacer(tasks or (read_pairs(pairs) if pairs else ()), pool, pairs)
+        self.replacement = replacer(tasks or (pairs_in(pairs, read_records(pairs)) if pairs else ()), pool, pairs)
         if not any(self.replacement(task, 0) for task in tasks) and (tasks or not self.has_pool):
             raise UserError("No row has a task with a replacement. Add a `task` column, or give pool, pairs or k=0.")
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from tpnll.cli import UserError
-from tpnll.data.records import read_records
-from tpnll.data.trajectories import read_episodes
+from tpnll.logs.records import read_records
+from tpnll.logs.trajectories import read_episodes
 
 KEYS = """messages role content from value text type loss weight tool_calls function name arguments id tool_call_id
 tools task prompt completion instruction input history system step env_id admissible reasoning_content data""".split()  # noqa: SIM905

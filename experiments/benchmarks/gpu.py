@@ -24,14 +24,15 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 
 from experiments.benchmarks import heads, peers
 from experiments.benchmarks.heads import Settings
-from experiments.benchmarks.speed import FLAGS, HIGH_FLOOR, Trainee, same_loss, updating
+from experiments.benchmarks.speed import FLAGS, HIGH_FLOOR, Trainee, same_loss
 from experiments.benchmarks.timing import race
-from tpnll import ranks, train_sft
+from tpnll import models, ranks, train_sft
+from tpnll.agents.decoding import Decoder, Request
 from tpnll.cli import UserError, launch
 from tpnll.kernels import shared_prefix
-from tpnll.lm import models
-from tpnll.lm.decoding import Decoder, Request
-from tpnll.training.batches import Example
+from tpnll.parallel import Model
+from tpnll.tokens import Example, Source
+from tpnll.train_grpo import Sampler
 
 
 def episodes(vocabulary: int, count: int, seed: int) -> list[list[Example]]:
@@ -49,7 +50,7 @@ def episodes(vocabulary: int, count: int, seed: int) -> list[list[Example]]:
     return found
 
 
-def random_qwen3(small: bool, folder: str) -> models.Source:
+def random_qwen3(small: bool, folder: str) -> Source:
     """In the shape of Qwen3-0.6B. Its tokenizer has only what a chat template needs."""
     sizes = (500, 32, 64, 2, 2, 1, 16) if small else (151_936, 1024, 3072, 28, 16, 8, 128)
     names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
@@ -62,7 +63,7 @@ def random_qwen3(small: bool, folder: str) -> models.Source:
     return models.locate(folder, FLAGS)
 
 
-def update(settings: Settings, source: models.Source) -> None:
+def update(settings: Settings, source: Source) -> None:
     ours, plain = Trainee(source), peers.load(source)
     batch = episodes(plain.config.vocab_size, 2 if settings.small else 8, settings.seed)
 
@@ -78,11 +79,11 @@ def update(settings: Settings, source: models.Source) -> None:
         "`--lam 0`": partial(backward, lam=0),
     }
     print(f"An update of {len(batch)} episodes, on {sum(map(torch.numel, plain.parameters())):,} random weights.")
-    contenders = {name: updating(ours.optimizer, call) for name, call in passes.items()}
+    contenders = {name: ours.updating(call) for name, call in passes.items()}
     same_loss(*race(contenders, settings.repeats, [ours.model.network, plain])[:3])
 
 
-def compilations(settings: Settings, source: models.Source) -> None:
+def compilations(settings: Settings, source: Source) -> None:
     """Batches of new sizes, with and without a stem and gradients, must soon stop compiling."""
     model, counts = Trainee(source, replace(FLAGS, micro_tokens=3000)).model, []
     shared_prefix.FLEX = True
@@ -94,9 +95,9 @@ def compilations(settings: Settings, source: models.Source) -> None:
     print(f"Graphs compiled in this process, after each of 12 batches of new sizes: {counts}.\n")
 
 
-def decoding(settings: Settings, source: models.Source) -> None:
+def decoding(settings: Settings, source: Source) -> None:
     """Each call has prompts of new lengths, as each turn of a rollout does."""
-    plain, adapted = peers.load(source, frozen=True), train_sft.load(source, replace(FLAGS, lora_rank=16), True)
+    plain, adapted = peers.load(source, frozen=True), Model(source, replace(FLAGS, lora_rank=16), True)
     rng, tokens = random.Random(settings.seed), 4 if settings.small else 32
 
     def prompts() -> list[list[int]]:
@@ -116,7 +117,7 @@ def decoding(settings: Settings, source: models.Source) -> None:
     contenders: dict[str, Callable[[], None]] = {
         "tpnll": partial(ours, plain),
         "The same with cuDNN's attention": partial(ours, plain, cudnn=True),
-        "With a merged adapter": partial(ours, adapted.sampler()),
+        "With a merged adapter": partial(ours, Sampler(adapted).refreshed()),
         "With an adapter that is not merged": partial(ours, adapted.network),
         "One batched `generate`": generate,
     }

@@ -19,6 +19,7 @@ from experiments.benchmarks.timing import race
 from tpnll import ranks
 from tpnll.cli import flag, launch, say
 from tpnll.kernels.fused_nll import token_nll
+from tpnll.models import has_bf16
 
 TokenNll = Callable[[Tensor, Tensor, Tensor], Tensor]  # hidden [N, D], weight [V, D], targets [N] → [N]
 
@@ -72,7 +73,7 @@ def accuracy(functions: dict[str, TokenNll], weight: Tensor) -> None:
 
 def main(settings: Settings) -> None:
     torch.manual_seed(settings.seed)
-    device, dtype = ranks.device(), torch.bfloat16 if ranks.has_bf16() else torch.float32
+    device, dtype = ranks.device(), torch.bfloat16 if has_bf16() else torch.float32
     rows, width, vocabulary = (8192, 4096, 151_936) if device.type == "cuda" else (2048, 576, 49_152)
     if settings.small:
         rows, width, vocabulary = 64, 256, 500

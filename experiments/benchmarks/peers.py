@@ -8,28 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpnll import ranks
-from tpnll.envs.rollouts import Policy, Rollout, Turn
-from tpnll.lm import linear, models
-from tpnll.lm.models import Source
-from tpnll.lm.prompts import styled_prompt
-from tpnll.train_grpo import Sample, grpo_loss
-from tpnll.train_sft import floor_loss
-from tpnll.training.batches import Example
+from tpnll import models, ranks
+from tpnll.agents import Question
+from tpnll.kernels.losses import floor_loss, grpo_loss
+from tpnll.models import autocast, has_bf16
+from tpnll.tokens import Example, Source
+from tpnll.train_grpo import Sample
 
 
 def load(source: Source, frozen: bool = False) -> Any:
     """The model as transformers gives it, with torch's own linear layers."""
-    model = models.load(source, torch.bfloat16 if frozen and ranks.has_bf16() else torch.float32)
+    model = models.load(source, torch.bfloat16 if frozen and has_bf16() else torch.float32)
     return model.requires_grad_(not frozen).to(ranks.device())
 
 
 def with_our_layers(model: Any, call: Callable[[], float]) -> float:
     """Lend a contender our linear layers, to tell their gain from that of sharing."""
-    linear.speed_up(model)
+    models.speed_up(model)
     result = call()
     for layer in model.modules():
-        if type(layer) is linear.Linear:
+        if type(layer) is models.Linear:
             layer.__class__ = torch.nn.Linear  # type: ignore[assignment]
     return result
 
@@ -63,7 +61,7 @@ def trl_update(model: Any, source: Source, rows: Sequence[Sequence[Example]]) ->
         gradient_accumulation_steps=len(rows),
         activation_checkpointing=False,
         optim="adamw_torch_fused",
-        bf16=ranks.has_bf16(),
+        bf16=has_bf16(),
         use_cpu=ranks.device().type == "cpu",
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
@@ -84,7 +82,7 @@ def trl_update(model: Any, source: Source, rows: Sequence[Sequence[Example]]) ->
 def one_pass(model: Any, prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> list[Tensor]:
     """Each reply's token NLLs, from the full logits of one conversation."""
     row = torch.tensor(conversation(prompts, replies), device=model.device)
-    with ranks.autocast():
+    with autocast():
         logits = type(model).forward(model, row[None], use_cache=False).logits  # TRL replaces the instance's forward
         nll = F.cross_entropy(logits[0, :-1].float(), row[1:], reduction="none")
     return [nll[len(prompt) - 1 :][: len(reply)] for prompt, reply in zip(prompts, replies, strict=True)]
@@ -132,10 +130,5 @@ def generate(model: Any, source: Source, prompt: list[int], room: int = 0) -> li
     return model.generate(row, attention_mask=torch.ones_like(row), **options)[0, len(prompt) :].tolist()
 
 
-def generate_policy(model: Any, source: Source) -> Policy:
-    def turn(rollout: Rollout) -> Turn:
-        prompt = source.template.prompt(styled_prompt(rollout.messages, rollout.game.task, source.style))
-        text, cut_off = source.template.written(tokens := generate(model, source, prompt))
-        return Turn(text, tuple(tokens), cut_off)
-
-    return lambda rollouts: {slot: turn(rollout) for slot, rollout in rollouts.items()}
+def generated(model: Any, source: Source, question: Question) -> list[int]:
+    return generate(model, source, source.template.prompt(question.step.prompt, question.step.tools), question.room)

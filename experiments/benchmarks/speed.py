@@ -27,18 +27,18 @@ import torch
 
 from experiments.benchmarks import peers
 from experiments.benchmarks.timing import Entry, race
-from tpnll import diagnose, ranks, train_grpo, train_sft
+from tpnll import diagnose, models, ranks, train_grpo, train_sft
+from tpnll.agents import Question
+from tpnll.agents.local import LocalAgent, load_frozen
 from tpnll.cli import UserError, flag, launch
-from tpnll.data.episodes import Episode, Message, Span, Step
-from tpnll.diagnosis.agents import LocalAgent
-from tpnll.diagnosis.questions import Question
-from tpnll.envs.rollouts import Environments, Playing, Policy, Rollout, model_policy
+from tpnll.diagnosis import samples
+from tpnll.envs.rollouts import Environments, Playing, Rollout
+from tpnll.episodes import Draw, Episode, Message, Prompting, Span, Step
 from tpnll.kernels.shared_prefix import TokenTree
-from tpnll.lm import models
-from tpnll.lm.prompts import Prompting
+from tpnll.models import has_bf16
+from tpnll.parallel import Model
 from tpnll.perturb import Pool
-from tpnll.training.batches import Draw, Example, examples
-from tpnll.training.optimizer import Optimizer
+from tpnll.tokens import Example, Source, examples
 
 FLAGS = train_sft.Settings(lr=0.0, micro_tokens=4096)  # so that every contender meets the same weights
 HIGH_FLOOR = 1.0, 1e4  # reference NLLs that keep every hinge active, which is the costliest case
@@ -54,36 +54,38 @@ class Settings(Prompting):
     repeats: int = flag(3, "timings of each contender but the slowest, which run once", low=1)
 
 
-def first_draws(settings: Settings, count: int, data: str | None = None, objective: Any = "floor") -> list[Draw]:
-    flags = replace(FLAGS, data=data or next(iter(settings.data), None), objective=objective)
-    plan = train_sft.plan(flags, settings.seed, swaps=True)
-    return plan.draw_swaps([(0, i) for i in range(min(count, len(plan.episodes)))])
-
-
-def updating(optimizer: Optimizer, backward: Callable[[], float]) -> Callable[[], float]:
-    def update() -> float:
-        optimizer.step(1, loss := backward())
-        return loss
-
-    return update
+def first_draws(settings: Settings, count: int, data: str | None = None, objective: str = "floor") -> list[Draw]:
+    flags = replace(FLAGS, data=data or next(iter(settings.data), None), objective=objective, seed=settings.seed)
+    plan = train_sft.plan_run(flags)
+    return plan.draw_swaps([(episode, f"{settings.seed} 0 {i}") for i, episode in enumerate(plan.episodes[:count])])
 
 
 def same_loss(*entries: Entry) -> None:
     losses = [entry.result for entry in entries]
-    if not all(math.isclose(loss, losses[0], abs_tol=2e-2 if ranks.has_bf16() else 1e-4) for loss in losses):
+    if not all(math.isclose(loss, losses[0], abs_tol=2e-2 if has_bf16() else 1e-4) for loss in losses):
         raise AssertionError(f"The contenders do not compute the same loss: {losses}")
 
 
 class Trainee:
     """Our model, with its optimiser's state in place."""
 
-    def __init__(self, source: models.Source, flags: Any = FLAGS) -> None:
-        self.model, self.flags = train_sft.load(source, flags, trainable=True), flags
-        self.optimizer = Optimizer(self.model, 1, lr=0.0)
-        self.optimizer.step(1, self.model.nll([[0]], [[0]])[0].item())
+    def __init__(self, source: Source, flags: Any = FLAGS) -> None:
+        self.model, self.flags = Model(source, flags, trainable=True), flags
+        self.optimizer = self.model.adamw()
+        self.updating(lambda: self.model.nll([[0]], [[0]])[0].item())()
+
+    def updating(self, backward: Callable[[], float]) -> Callable[[], float]:
+        def update() -> float:
+            loss = backward()
+            self.model.clip_gradient(1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            return loss
+
+        return update
 
     def update(
-        self, draws: Sequence[Draw], source: models.Source, lam: float = FLAGS.lam, objective: str = "floor"
+        self, draws: Sequence[Draw], source: Source, lam: float = FLAGS.lam, objective: str = "floor"
     ) -> Callable[[], float]:
         """A whole update, from text."""
 
@@ -92,14 +94,14 @@ class Trainee:
             flags = replace(self.flags, lam=lam, objective=objective)
             return train_sft.forward_backward(self.model, episodes, flags)["loss"]
 
-        return updating(self.optimizer, backward)
+        return self.updating(backward)
 
 
-def tokenized(draws: Sequence[Draw], source: models.Source) -> list[list[Example]]:
+def tokenized(draws: Sequence[Draw], source: Source) -> list[list[Example]]:
     return [[step._replace(reference=HIGH_FLOOR) for step in examples(draw, source, "reply")] for draw in draws]
 
 
-def compare(draws: list[Draw], source: models.Source, repeats: int, decisive: Sequence[Draw] = ()) -> None:
+def compare(draws: list[Draw], source: Source, repeats: int, decisive: Sequence[Draw] = ()) -> None:
     """`decisive` are the same episodes, each swapped at its decisive step alone."""
     ours, episodes = Trainee(source), tokenized(draws, source)
     steps = [step for episode in episodes for step in episode]
@@ -122,12 +124,12 @@ def compare(draws: list[Draw], source: models.Source, repeats: int, decisive: Se
     same_loss(*race(contenders, repeats, [plain, ours.model.network])[:2])
 
 
-def sft(settings: Settings, source: models.Source) -> None:
+def sft(settings: Settings, source: Source) -> None:
     decisive = first_draws(settings, settings.episodes, objective="margin")
     compare(first_draws(settings, settings.episodes), source, settings.repeats, decisive)
 
 
-def naive(settings: Settings, source: models.Source) -> None:
+def naive(settings: Settings, source: Source) -> None:
     ours, plain, draws = Trainee(source), peers.load(source), first_draws(settings, settings.episodes)
     episodes = tokenized(draws, source)
     steps = [[step] for episode in episodes[:2] for step in episode]
@@ -135,11 +137,11 @@ def naive(settings: Settings, source: models.Source) -> None:
         print(f"{len(some)} episodes.")
         name = f"Four passes for each {unit}"
         contenders = {"The floor, reference cached": ours.update(some, source)}
-        contenders[name] = updating(ours.optimizer, partial(peers.floor, plain, groups, FLAGS.lam))
+        contenders[name] = ours.updating(partial(peers.floor, plain, groups, FLAGS.lam))
         same_loss(*race(contenders, settings.repeats, [plain, ours.model.network], once=[name]))
 
 
-def styles(settings: Settings, source: models.Source) -> None:
+def styles(settings: Settings, source: Source) -> None:
     """Windows do not grow with the episode, so its last three steps stand for it."""
     for data in settings.data or [""]:
         (draw,) = first_draws(settings, 1, data)
@@ -161,7 +163,7 @@ def moved_task(episode: Episode, late: bool) -> Episode:
     return replace(episode, steps=tuple(steps))
 
 
-def sharing(settings: Settings, source: models.Source) -> None:
+def sharing(settings: Settings, source: Source) -> None:
     (draw,), model = first_draws(settings, 1), Trainee(source).model
 
     def passes(steps: list[Example], *trees: list[list[int]]) -> float:
@@ -184,7 +186,7 @@ def sharing(settings: Settings, source: models.Source) -> None:
         same_loss(*race(contenders, settings.repeats, [model.network]))
 
 
-def length(settings: Settings, source: models.Source) -> None:
+def length(settings: Settings, source: Source) -> None:
     """A longer episode repeats its steps. Neither is checkpointed."""
     (draw,), ours = first_draws(settings, 1), Trainee(source, replace(FLAGS, micro_tokens=10**6))
     start, messages = draw.episode.steps[0].index, draw.episode.steps[-1].prompt
@@ -201,33 +203,35 @@ def length(settings: Settings, source: models.Source) -> None:
     print(f"FLOPs, with attention and the head: {(long.flops + others[1]) / (short.flops + others[0]):.2f}×.\n")
 
 
-def rollouts(settings: Settings, source: models.Source) -> None:
-    count, model, plain = settings.episodes, models.load_frozen(source), peers.load(source, frozen=True)
+def rollouts(settings: Settings, source: Source) -> None:
+    count, model, plain = settings.episodes, load_frozen(source), peers.load(source, frozen=True)
+    turns: list[Sequence[Question]] = []
+
+    class Recording(LocalAgent):
+        def answer(self, questions: Sequence[Question]) -> Any:
+            turns.append(questions)
+            return super().answer(questions)
+
     with Environments(Playing(workers=count, episode_steps=settings.episode_steps)) as environments:
-        games, states = environments.games("test")[:count], []
-        policy = model_policy(model, source, count, 0.0)
+        games = environments.games("test")[:count]
+        list(environments.play(map(Rollout, games), Recording(source, model, count)))
+    print(f"{len(games)} episodes, {sum(map(len, turns))} steps. The environment's time is left out.")
 
-        def recording(waiting: dict[int, Rollout]) -> Any:
-            states.append({slot: replace(r, messages=r.messages[:], turns=r.turns[:]) for slot, r in waiting.items()})
-            return policy(waiting)
-
-        list(environments.play(map(Rollout, games), recording))
-    print(f"{len(games)} episodes, {sum(map(len, states))} steps. The environment's time is left out.")
-
-    def replay(policy: Policy) -> list[Any]:
-        return [turn.sampled for waiting in states for _, turn in sorted(policy(waiting).items())]
+    def batched() -> list[list[int]]:
+        agent = LocalAgent(source, model, count)
+        return [answer["sampled"] for questions in turns for _, answer in agent.answer(questions)]
 
     contenders = {
-        "tpnll": lambda: replay(model_policy(model, source, count, 0.0)),
-        "`generate` for each step": lambda: replay(peers.generate_policy(plain, source)),
+        "tpnll": batched,
+        "`generate` for each step": lambda: [peers.generated(plain, source, q) for some in turns for q in some],
     }
     count_equal(*race(contenders, settings.repeats, [model, plain], once=list(contenders)[1:]))
 
 
-def diagnosis(settings: Settings, source: models.Source) -> None:
+def diagnosis(settings: Settings, source: Source) -> None:
     flags = diagnose.Settings(data=next(iter(settings.data), None))
     episodes, held_out, _ = diagnose.episodes_for(flags, settings.episodes)
-    cases = diagnose.choose(episodes, held_out, settings.episodes, flags, settings.seed)
+    cases = samples.draw(episodes, held_out, settings.episodes, settings.seed, {}).cases
     written = [
         q for probe, q in diagnose.questions(cases, source.style, flags, False).items() if probe.name != "repeat"
     ]
@@ -239,8 +243,7 @@ def diagnosis(settings: Settings, source: models.Source) -> None:
         return [replies[question.key] for question in asked]
 
     def generated(question: Question) -> str:
-        prompt = source.template.prompt(question.step.prompt, question.step.tools)
-        return source.template.written(peers.generate(plain, source, prompt, question.room))[0]
+        return agent.parser.read_tokens(peers.generated(plain, source, question))[0].content
 
     contenders = {
         "tpnll": batched,
@@ -254,24 +257,24 @@ def count_equal(ours: Entry, theirs: Entry) -> None:
     print(f"{equal} of {len(ours.result)} replies are equal.\n")
 
 
-def grpo(settings: Settings, source: models.Source) -> None:
+def grpo(settings: Settings, source: Source) -> None:
     flags = train_grpo.Settings(
         lr=0.0, group_size=settings.episodes, episode_steps=settings.episode_steps, seed=settings.seed
     )
-    ours, reference, plain = Trainee(source, flags), train_sft.load(source, flags), peers.load(source)
+    ours, reference, plain = Trainee(source, flags), Model(source, flags), peers.load(source)
     with Environments(flags) as environments:
         games = environments.games("train")
         pool = Pool(game.task for game in games)
         list(environments.play([Rollout(games[0]) for _ in environments.workers], environments.expert))  # start them
         for game in reversed(games[-20:]):  # the first ones are the demonstrations
             group = [Rollout(game, f"{settings.seed} {game.id} {i}") for i in range(flags.group_size)]
-            seconds = train_grpo.play(group, ours.model, environments, flags.temperature)
+            seconds = train_grpo.play(group, train_grpo.Sampler(ours.model), environments, flags.temperature)
             if trained := train_grpo.swap_losers([group], source, pool.draw, flags)[0]:
                 break
         else:
             raise UserError("Twenty groups were flat. Give a --model that wins some games and loses others.")
-    samples = [sample for rollout in trained for sample in rollout]
-    print(f"{game.id}: {len(group)} rollouts, {len(samples)} steps.")
+    steps = [sample for rollout in trained for sample in rollout]
+    print(f"{game.id}: {len(group)} rollouts, {len(steps)} steps.")
     print("Environment {env_seconds:.1f} s, generation {sampling_seconds:.1f} s. The update:".format(**seconds))
 
     def backward() -> float:
@@ -279,8 +282,8 @@ def grpo(settings: Settings, source: models.Source) -> None:
         return train_grpo.forward_backward(ours.model, reference, fresh, flags)["loss"]
 
     contenders = {
-        "tpnll": updating(ours.optimizer, backward),
-        "Every step separately": updating(ours.optimizer, lambda: peers.grpo(plain, samples, flags.clip, flags.beta)),
+        "tpnll": ours.updating(backward),
+        "Every step separately": ours.updating(lambda: peers.grpo(plain, steps, flags.clip, flags.beta)),
     }
     everyone = [ours.model.network, reference.network, plain]
     same_loss(*race(contenders, settings.repeats, everyone, once=list(contenders)[1:]))
@@ -292,7 +295,7 @@ JOBS = {job.__name__: job for job in (sft, naive, styles, sharing, length, rollo
 def main(settings: Settings) -> None:
     if unknown := set(settings.jobs) - JOBS.keys():
         raise UserError(f"There is no job {min(unknown)!r}. Choose from {', '.join(JOBS)}.")
-    source, dtype = models.locate(settings.model, settings), "bf16" if ranks.has_bf16() else "fp32"
+    source, dtype = models.locate(settings.model, settings), "bf16" if has_bf16() else "fp32"
     threads = torch.get_num_threads()
     print(f"{settings.model} in {dtype} on {ranks.device().type}, {threads} threads, torch {torch.__version__}.")
     for name in settings.jobs or JOBS:

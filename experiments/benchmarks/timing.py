@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from tpnll import ranks
 from tpnll.cli import say
-from tpnll.lm.linear import linear
+from tpnll.models import has_bf16, linear
 
 
 @dataclass
@@ -43,7 +43,7 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
 def matmul_peak() -> float:
     """FLOP/s of the best of a few square products."""
     n = 2048 if ranks.device().type == "cpu" else 8192
-    x = torch.randn(n, n, device=ranks.device(), dtype=torch.bfloat16 if ranks.has_bf16() else torch.float32)
+    x = torch.randn(n, n, device=ranks.device(), dtype=torch.bfloat16 if has_bf16() else torch.float32)
     return 2 * n**3 / min(timed(partial(multiply, x, x))[1] for multiply in [F.linear, linear] * 8)
 
 

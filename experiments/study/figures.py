@@ -11,7 +11,7 @@ from typing import Any
 from experiments.study import findings, plan, toy
 from experiments.study.findings import OLD, RIGHT, TUNED_WON, WON, Arm, Figure, Measure, change, level, mean, probed
 from tpnll.diagnosis.plots import panels
-from tpnll.files import write_whole
+from tpnll.runs import write_whole
 
 TITLES = {
     "generalist": "Before tuning",

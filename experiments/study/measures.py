@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.study.plan import DEVELOPMENT_SEED, Setting
-from tpnll.cli import UserError, progress
-from tpnll.data.episodes import Episode
-from tpnll.data.trajectories import read_episodes
-from tpnll.diagnosis.agents import LocalAgent
-from tpnll.diagnosis.questions import Question, with_action
+from tpnll.agents import Question
+from tpnll.agents.local import LocalAgent
+from tpnll.cli import UserError, digest, progress
 from tpnll.envs import Game
-from tpnll.envs.rollouts import Environments, Rollout, model_policy
-from tpnll.files import digest, write_whole
-from tpnll.lm import models
-from tpnll.lm.prompts import styled
+from tpnll.envs.rollouts import Environments, Rollout
+from tpnll.episodes import Episode, styled
+from tpnll.logs.trajectories import read_episodes
+from tpnll.runs import write_whole
+from tpnll.swaps.dialogues import with_action
+from tpnll.tokens import Source
 
 
 class Fork(NamedTuple):
@@ -113,14 +113,13 @@ class Materials:
             for split, own in episodes.items()
         }
 
-    def measure(self, source: models.Source) -> dict[str, list[dict[str, Any]]]:
+    def measure(self, source: Source) -> dict[str, list[dict[str, Any]]]:
         """A row for each world and type: the probabilities at its fork, and a greedy game."""
-        agent = LocalAgent(source)
+        agent = LocalAgent(source, slots=len(self.environments.workers))
         found = {split: probabilities(agent, forks) for split, forks in self.forks.items()}
         rollouts = {split: [Rollout(game) for game in self.tested[split]] for split in found}
-        policy = model_policy(agent.model, source, len(self.environments.workers), 0.0)
         waiting = [rollout for some in rollouts.values() for rollout in some]
-        list(progress(self.environments.play(waiting, policy), "playing", len(waiting)))
+        list(progress(self.environments.play(waiting, agent), "playing", len(waiting)))
         for split, rows in found.items():
             for row, rollout in zip(rows, rollouts[split], strict=True):
                 if not rollout.crash:

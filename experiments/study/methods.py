@@ -1,18 +1,18 @@
 """Other objectives in train_sft.py's loop, with all its flags. Each is a second branch and a term that λ weighs.
 
-    torchrun -m experiments.study.methods --method decisive --pool tasks.txt
+    torchrun -m experiments.study.methods --method coin
 
 augment   Task Augmentation: SFT on the task in its other wording too.
 coin      CoIN (Yan et al., 2024): that, and a contrast that draws the two wordings' hidden states together.
-decisive  The decisive margin: under a task with one slot changed, the action that this makes wrong must be unlikely.
 
-The paper names the first two as its baselines. Both recipes are our reading, and the third is our own.
+The paper names both as its baselines. The recipes are our reading.
 In metrics.jsonl, `floor` is that term and `nll_swapped` the second branch's NLL.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -20,38 +20,32 @@ from torch import Tensor
 
 from tpnll import train_sft
 from tpnll.cli import flag, launch, refuse_idle
-from tpnll.data.episodes import Episode
-from tpnll.data.pools import read_pool
-from tpnll.data.probe_files import record_of
+from tpnll.episodes import Draw, Episode
+from tpnll.kernels.scorer import Scorer, Sequences
 from tpnll.kernels.shared_prefix import to_device
-from tpnll.perturb import Record, Slots, paraphrase
+from tpnll.logs.grammars import paraphrase
 from tpnll.train_sft import Branches, Method, Swapper
-from tpnll.training.batches import Draw
 
 TEMPERATURE, MOST_WEIGHT = 0.05, 1000
+prompt_states: list[Tensor] = []  # of the latest pass, at each prompt's last token: [sequences, D]
+
+
+class RememberingScorer(Scorer):
+    def reply_states(self, prompts: Sequences, replies: Sequences) -> Tensor:
+        hidden = super().reply_states(prompts, replies)
+        starts = torch.tensor([0, *map(len, replies[:-1])]).cumsum(0)
+        prompt_states[:] = [hidden[to_device(starts, hidden.device)]]
+        return hidden
 
 
 @dataclass(frozen=True)
 class Settings(train_sft.Settings):
-    method: Literal["augment", "coin", "decisive"] = flag("decisive", "the objective")
-    lam: float | None = flag(None, "the term's weight (default: 0.1 for decisive, else 1)", low=0)  # type: ignore
-    margin: float = flag(1.0, "decisive: the NLL per token that the wrong action must reach", low=1e-6)
+    method: Literal["augment", "coin"] = flag("augment", "the objective")
+    lam: float = flag(1.0, "the term's weight", low=0)
 
 
 def reworded(settings: Method, episodes: list[Episode]) -> Swapper:
     return lambda episode, seed: Draw(episode, paraphrase(episode.task))
-
-
-def one_slot(settings: Method, episodes: list[Episode]) -> Swapper:
-    """The swapped branch is the decisive step alone."""
-    pool = [Record(task, [], []) for task in read_pool(settings.pool)] if settings.pool else map(record_of, episodes)
-    slots = Slots(pool)
-
-    def draw(episode: Episode, seed: str) -> Draw:
-        swap = slots.swap(record_of(episode), seed)
-        return Draw(episode, swap.replacement, swap.decisive) if swap else Draw(episode, None)
-
-    return draw
 
 
 def by_tokens(nll: Tensor, branches: Branches) -> Tensor:
@@ -70,7 +64,8 @@ def coin(branches: Branches, settings: Settings) -> Tensor:
     names = [step.episode for step in branches.steps]
     episode = to_device(torch.tensor([names.index(name) for name in names]), branches.nll.device)
     together = episode[:, None] == episode
-    states = F.normalize(branches.hidden.float(), dim=-1).transpose(0, 1)  # [2, steps, D]
+    hidden, count = prompt_states[0], len(branches.steps)  # the swapped steps come first, and their second branch last
+    states = F.normalize(torch.stack([hidden[:count], hidden[len(hidden) - count :]]).float(), dim=-1)  # [2, steps, D]
     positive = (states[0] * states[1]).sum(-1)
     cosines = (states @ states.mT).diagonal_scatter(positive.expand(2, -1), dim1=1, dim2=2)
     logits = cosines.masked_fill(~together, -math.inf) / TEMPERATURE
@@ -80,22 +75,11 @@ def coin(branches: Branches, settings: Settings) -> Tensor:
     return augment(branches, settings) + weight.detach() * contrast
 
 
-def decisive(branches: Branches, settings: Settings) -> Tensor:
-    return train_sft.margin_loss(branches.nll_swapped, settings.margin)
-
-
-METHODS = {  # the term, the second branch, the default λ, and the flags that mean nothing to it
-    "augment": (augment, reworded, 1.0, ["pool", "span", "margin"]),
-    "coin": (coin, reworded, 1.0, ["pool", "span", "margin"]),
-    "decisive": (decisive, one_slot, 0.1, []),
-}
-
-
 def main(settings: Settings) -> None:
-    objective, swapper, lam, unused = METHODS[settings.method]
-    unused = ["objective", "ref", "pairs", "probes", "neighbours", "neighbours_by", *unused]
+    unused = ["objective", "ref", "pool", "pairs", "probes", "neighbours", "neighbours_by", "span"]
     refuse_idle(settings, unused, f"with --method {settings.method}")
-    train_sft.main(replace(settings, lam=lam if settings.lam is None else settings.lam), objective, swapper)
+    with patch("tpnll.parallel.Scorer", RememberingScorer):
+        train_sft.main(settings, train_sft.Objective(coin if settings.method == "coin" else augment), reworded)
 
 
 if __name__ == "__main__":

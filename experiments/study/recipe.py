@@ -24,19 +24,18 @@ from typing import Any, NamedTuple
 from experiments.study.figures import cell, table
 from experiments.study.findings import Reading, over_seeds
 from experiments.study.runs import call
+from tpnll import models
 from tpnll.cli import UserError, flag, launch, say
-from tpnll.data.episodes import Episode, Message, find_action, thinking
-from tpnll.data.trajectories import read_episodes
 from tpnll.envs import BUILT_IN
 from tpnll.envs.alfworld import official_folder
 from tpnll.envs.alfworld.games import KINDS
 from tpnll.envs.rollouts import REPLY_FORMAT
-from tpnll.files import write_whole
-from tpnll.lm import models
-from tpnll.lm.prompts import Prompting
-from tpnll.perturb import goal, paraphrase
-from tpnll.training.batches import Draw, examples, size
-from tpnll.training.memory import estimate
+from tpnll.episodes import Draw, Episode, Message, Prompting, find_action, thinking
+from tpnll.logs.grammars import goal, paraphrase
+from tpnll.logs.trajectories import read_episodes
+from tpnll.parallel import memory_needed, size
+from tpnll.runs import write_whole
+from tpnll.tokens import Source, examples
 
 ARMS = {
     "sft": "tpnll.train_sft --lam 0",
@@ -120,7 +119,7 @@ def prepare(env: str, path: str, folder: Path) -> None:
     say(f"{env}: {len(lines):,} demonstrations to train on, and {len(episodes) - len(lines):,} left out.")
 
 
-def epoch_tokens(path: Path, source: models.Source) -> tuple[float, float]:
+def epoch_tokens(path: Path, source: Source) -> tuple[float, float]:
     """What an epoch computes with one branch and with two, estimated from a sample."""
     episodes = read_episodes(path)
     source = models.with_thinking(source, episodes, str(path.parent))
@@ -132,7 +131,9 @@ def epoch_tokens(path: Path, source: models.Source) -> tuple[float, float]:
 
 def budget(runs: list[Run], settings: Settings, work: Path) -> str:
     source = models.locate(settings.model, Prompting())
-    weights = estimate(source, 0, False, False).state / 4 / 1e9  # GB; the state is four fp32 values for each weight
+    weights = (
+        memory_needed(source, 0, False, False).state / 4 / 1e9
+    )  # GB; the state is four fp32 values for each weight
     tokens = {env: epoch_tokens(work / env / "train.jsonl", source) for env in dict.fromkeys(run.env for run in runs)}
     costs = [tokens[run.env][run.arm != "sft"] / 1e6 for run in runs]
     rows = [

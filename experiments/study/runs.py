@@ -22,12 +22,12 @@ import torch
 from experiments.study import figures, plan
 from experiments.study.measures import Materials
 from experiments.study.plan import DEVELOPMENT_SEED, GENERALIST, Run
-from tpnll import ranks
+from tpnll import models, ranks
 from tpnll.cli import UserError, flag, say
 from tpnll.envs.rollouts import Environments, Playing
-from tpnll.files import write_whole
-from tpnll.lm import models
-from tpnll.lm.prompts import Prompting
+from tpnll.episodes import Prompting
+from tpnll.models import has_bf16
+from tpnll.runs import write_whole
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -113,7 +113,7 @@ def call(*command: object) -> None:
 
 def machine() -> dict[str, Any]:
     name = torch.cuda.get_device_name() if ranks.device().type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
-    dtype = "bf16" if ranks.has_bf16() else "fp32"
+    dtype = "bf16" if has_bf16() else "fp32"
     return {"device": name, "threads": torch.get_num_threads(), "dtype": dtype, "torch": torch.__version__}
 
 

@@ -1,1 +1,1 @@
-"""What diagnose.py needs: local and remote agents, reading their replies, attention and the report."""
+"""What diagnose.py needs: the sample, the gate, comparisons and the report."""

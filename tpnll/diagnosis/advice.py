@@ -6,11 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tpnll.agents.lineage import runs_behind
 from tpnll.cli import masked, option, public_url
 from tpnll.diagnosis.samples import Sample
 from tpnll.diagnosis.subjects import Subject, origin_of, run_of
-from tpnll.files import read_json, unused
-from tpnll.lm.lineage import runs_behind
+from tpnll.outputs import unused
+from tpnll.runs import read_json
 
 Command = dict[str, str]  # `why`, a sentence, and the `command`
 PROMPTING = "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from tpnll.cli import UserError, masked, warn
-from tpnll.data.episodes import Episode
-from tpnll.data.probe_files import corrected, corrections_in
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES
 from tpnll.diagnosis.samples import Sample, case_of
-from tpnll.files import read_json, write_output
+from tpnll.episodes import Episode
 from tpnll.intervals import difference, estimate
-from tpnll.perturb import KINDS, Perturbations
+from tpnll.outputs import write_output
+from tpnll.perturb import KINDS
+from tpnll.runs import read_json
+from tpnll.swaps.probe_files import Perturbations, corrected, corrections_in
 
 Table = dict[str, list[list[float]]]  # the values in each episode, by MEASURE or KIND.MEASURE
 
@@ -64,7 +65,7 @@ class Baseline:
                     f"{self.path} probed {row['episode']!r}, which this data lacks or has changed. Give its --data."
                 )
         records = ((f"{self.path}, probe {i}", row) for i, row in enumerate(self.probes, 1))
-        nothing = Perturbations("", 0, None, None, None, [])
+        nothing = Perturbations("", 0, [], None, [])
         corrections = corrections_in(self.path, records, episodes)
         cases = [case_of(named[name], corrected(nothing, *given), self.seed) for name, given in corrections.items()]
         return Sample(cases, self.seed, self.coverage)

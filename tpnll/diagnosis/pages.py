@@ -10,7 +10,7 @@ from rapidfuzz.distance import Indel
 
 from tpnll.diagnosis import plots
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, cell
-from tpnll.files import is_ours, write_output
+from tpnll.outputs import is_ours, write_output
 
 PAGE_BYTES = 4_000_000  # of failing cases
 

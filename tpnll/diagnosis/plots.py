@@ -4,8 +4,8 @@ import base64
 import io
 from typing import Any
 
+from tpnll.agents.regions import REGIONS
 from tpnll.diagnosis.measures import HEADLINES, MEASURES
-from tpnll.lm.tokens import REGIONS
 
 
 def panels(rows: int, columns: int, height: float) -> tuple[Any, list[Any]]:

@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from tpnll import ranks
+from tpnll.agents import Question
+from tpnll.agents.store import Store
 from tpnll.cli import UserError, masked, printable, say
-from tpnll.data.dialogues import swapped
-from tpnll.diagnosis import pages, replies
+from tpnll.diagnosis import pages
 from tpnll.diagnosis.measures import HEADLINES, OUTCOMES, cell
-from tpnll.diagnosis.questions import Case, Probe, Question
-from tpnll.diagnosis.samples import overlap_in_words
-from tpnll.diagnosis.store import Store
-from tpnll.files import FORMAT, json_line, output, write_output
-from tpnll.perturb import Swap, goal, probe_row
+from tpnll.diagnosis.samples import Case, Probe, overlap_in_words
+from tpnll.logs.grammars import goal
+from tpnll.outputs import output, write_output
+from tpnll.perturb import Swap
+from tpnll.runs import FORMAT, json_line
+from tpnll.swaps import replies
+from tpnll.swaps.dialogues import swapped
 
 IN_TERMINAL = (
     *("accuracy", "decisive_accuracy", "decisive_consistency", "followed", "held_out_decisive_consistency"),
@@ -102,7 +105,7 @@ class Report:
         self.folder, self.probes_file = folder, probes_file
         self.about = {"data": origin, "episodes": len(cases), "seed": seed, "trained_on": trained_on}
         self.overlap = overlap_in_words(trained_on) if trained_on else ""
-        self.probes = [probe_row(c.episode.name, c.episode.task, c.episode.actions, c.changes) for c in cases]
+        self.probes = [case.changes.row(case.episode) for case in cases]
         self.failing: dict[str, list[dict[str, Any]]] = {}  # in each run's latest checkpoint, with their prompts
         self.examples: dict[str, list[dict[str, Any]]] = {}  # each checkpoint's decisive steps
 

@@ -2,21 +2,51 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpnll.cli import UserError, say, warn
-from tpnll.data.dialogues import changes_prompt
-from tpnll.data.episodes import Episode
-from tpnll.data.probe_files import Corrections, perturbations
-from tpnll.data.trained import Trained
-from tpnll.data.writer import Writer, with_proposals
-from tpnll.diagnosis.questions import Case
-from tpnll.perturb import KINDS, Perturbations
+from tpnll.episodes import Episode
+from tpnll.perturb import KINDS, Swap
+from tpnll.swaps.dialogues import changes_prompt
+from tpnll.swaps.probe_files import Corrections, Perturbations, perturbations
+from tpnll.swaps.trained import Trained
 
 FEWEST_STEPS = 20  # for a verdict
 EXAMINED = 10  # episodes for each that is sampled
+
+
+@dataclass(frozen=True)
+class Case:
+    """An episode of the sample."""
+
+    episode: Episode
+    changes: Perturbations
+    steps: list[int]  # where consistency is probed: the first swap's decisive step, and then two drawn ones
+
+    @property
+    def first_swap(self) -> Swap | None:
+        return next((swap for swap in self.changes.swaps if not swap.held_out), None)
+
+    @property
+    def named_swaps(self) -> list[tuple[str, int, Swap]]:
+        """Each with its probe's name and variant."""
+        own = [swap for swap in self.changes.swaps if not swap.held_out]
+        groups = ("swapped", own), ("held_out", self.changes.held_out_swaps)
+        return [(name, variant, swap) for name, swaps in groups for variant, swap in enumerate(swaps)]
+
+    @property
+    def decisive_swaps(self) -> list[tuple[str, int, Swap]]:
+        """Those of them that can give a verdict."""
+        return [(name, i, swap) for name, i, swap in self.named_swaps if swap.checked and swap.decisive is not None]
+
+
+class Probe(NamedTuple):
+    case: int
+    name: str
+    step: int = 0
+    variant: int = 0  # which swap, corruption, sample or order
 
 
 @dataclass(frozen=True)
@@ -37,33 +67,39 @@ def draw(
     seed: int,
     corrections: Corrections,
     kinds: Sequence[str] = KINDS,
-    writer: Writer | None = None,
+    propose: Callable[..., Any] | None = None,
     held_out_file: str | None = None,
     trained: Trained | None = None,
 ) -> Sample:
-    """A seeded sample, in which the episodes that can give a verdict come first, and those `trained` on last."""
+    """A seeded sample, in which the episodes that can give a verdict come first, and those `trained` on last.
+
+    `propose` adds a writer's swaps.
+    """
     trained = trained or Trained()
     shuffled = sorted(random.Random(seed).sample(list(episodes), len(episodes)), key=trained.has_episode)
     examined = sorted(shuffled, key=lambda episode: episode.name not in corrections)[: EXAMINED * limit]
     made = perturbations(examined, episodes, held_out, seed, corrections, kinds)
     familiar = [
-        (trained.count_swaps(episode, [*changes.swaps, changes.held_out_swap]) > 0, trained.has_episode(episode))
+        (
+            trained.count_swaps(episode, [*changes.checked_swaps, *changes.held_out_swaps]) > 0,
+            trained.has_episode(episode),
+        )
         for episode, changes in zip(examined, made, strict=True)
     ]
     order = sorted(range(len(made)), key=familiar.__getitem__)
     examined, made = [examined[i] for i in order], [made[i] for i in order]
-    if held_out_file and not any(changes.held_out_swap for changes in made):
+    if held_out_file and not any(changes.held_out_swaps for changes in made):
         raise UserError(
             f"No task of {held_out_file} fits an episode. The rules need one that differs from an episode's in one "
-            "slot, in ALFWorld, ScienceWorld or WebShop. For other tasks, give each episode a held_out_swap with "
-            "--probes (docs/perturbations.md)."
+            "slot, in ALFWorld, ScienceWorld or WebShop. For other tasks, give each episode a swap with "
+            '"held_out": true in --probes (docs/perturbations.md).'
         )
     chosen = select(made, limit, {i for i, episode in enumerate(examined) if episode.name in corrections})
 
     proposals = None
-    if writer:  # what a probe file says of an episode is final
+    if propose:  # what a probe file says of an episode is final
         asked = [i for i in chosen if examined[i].name not in corrections]
-        written, proposals = with_proposals([examined[i] for i in asked], [made[i] for i in asked], writer, kinds)
+        written, proposals = propose([examined[i] for i in asked], [made[i] for i in asked], kinds=kinds)
         for i, changes in zip(asked, written, strict=True):
             made[i] = changes
     if not corrections:  # one corruption each, and the kinds take turns
@@ -72,7 +108,7 @@ def draw(
             made[i] = replace(made[i], corruptions=made[i].corruptions[turn : turn + 1])
 
     in_log, in_sample = (
-        Counter(swap.kind for i in some for swap in made[i].swaps) for some in (range(len(made)), chosen)
+        Counter(swap.kind for i in some for swap in made[i].checked_swaps) for some in (range(len(made)), chosen)
     )
     sizes = {"episodes": len(episodes), "examined": len(examined)}
     coverage = {kind: sizes | {"log": in_log[kind], "sample": in_sample[kind]} for kind in kinds}
@@ -88,21 +124,23 @@ def select(made: Sequence[Perturbations], limit: int, corrected: set[int]) -> li
         return can_get_enough, counts[kind] if can_get_enough else -counts[kind]
 
     preferred = sorted(corrected) if len(corrected) <= limit else []
-    preferred += [i for i, changes in enumerate(made) if changes.held_out_swap][: limit * 3 // 4]
+    preferred += [i for i, changes in enumerate(made) if changes.held_out_swaps][: limit * 3 // 4]
     chosen = set(list(dict.fromkeys(preferred))[:limit])
-    counts = Counter(swap.kind for i in chosen for swap in made[i].swaps)
-    waiting = {kind: deque(i for i, one in enumerate(made) if kind in {s.kind for s in one.swaps}) for kind in KINDS}
+    counts = Counter(swap.kind for i in chosen for swap in made[i].checked_swaps)
+    waiting = {
+        kind: deque(i for i, one in enumerate(made) if kind in {s.kind for s in one.checked_swaps}) for kind in KINDS
+    }
     while len(chosen) < limit and any(waiting.values()):
         i = waiting[max((kind for kind in KINDS if waiting[kind]), key=need)].popleft()
         if i not in chosen:
             chosen.add(i)
-            counts.update(swap.kind for swap in made[i].swaps)
+            counts.update(swap.kind for swap in made[i].checked_swaps)
     rest = [i for i in range(len(made)) if i not in chosen]
     return sorted([*chosen, *rest[: limit - len(chosen)]])
 
 
 def case_of(episode: Episode, changes: Perturbations, seed: int) -> Case:
-    swap = changes.swap
+    swap = Case(episode, changes, []).first_swap
     decisive = [swap.decisive] if swap and swap.decisive is not None else []
     others = [step for step in range(changes.last_step + 1) if step not in decisive]
     if swap and decisive:  # before the edited turn there is nothing to be consistent under

@@ -8,27 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tpnll import ranks
-from tpnll.cli import UserError, progress, say
-from tpnll.data.episodes import Episode, Message, Step, agent_turn
-from tpnll.data.pools import read_pool
-from tpnll.data.records import read_records
-from tpnll.data.sources import Paths, files_of, read_files
-from tpnll.data.trained import SWAPS, Trained
-from tpnll.data.trajectories import Reading
-from tpnll.data.writer import Writer
-from tpnll.diagnosis.agents import Agent, Answer, LocalAgent
-from tpnll.diagnosis.endpoints import Requests, endpoint_agent, file_agent
-from tpnll.diagnosis.questions import Question
-from tpnll.diagnosis.replies import Judge
-from tpnll.diagnosis.store import Store
+from tpnll.agents import Agent, Requests, open_agent
+from tpnll.agents.endpoints import file_agent
+from tpnll.agents.lineage import runs_behind
+from tpnll.cli import UserError, digest, progress
 from tpnll.envs import BUILT_IN, DEMONSTRATIONS, HELD_OUT_TASKS
 from tpnll.envs.rollouts import Environments, Playing, Rollout
-from tpnll.files import digest, read_json
-from tpnll.lm import models
-from tpnll.lm.lineage import runs_behind
-from tpnll.lm.prompts import Prompting, Style
-from tpnll.perturb import goal
+from tpnll.envs.worker import NoExpert
+from tpnll.episodes import Episode, Paths, Prompting, Reading, Style, files_of
+from tpnll.logs.grammars import goal
+from tpnll.logs.records import read_records
+from tpnll.logs.sources import read_files
+from tpnll.logs.trajectories import read_episodes
+from tpnll.runs import NOTE, SWAPS, checkpoints, read_json
+from tpnll.swaps.pools import read_pool
+from tpnll.swaps.trained import Trained
 
 Found = tuple[list[Episode], list[str], str]  # the episodes, the held-out tasks, and their origin in words
 
@@ -47,18 +41,14 @@ class Subject(NamedTuple):
 
 def local_subjects(names: Sequence[str], prompting: Prompting) -> list[Subject]:
     """Each model, and each checkpoint of each run, oldest first."""
-
-    def agent(name: str) -> Agent:
-        return LocalAgent(models.locate(name, prompting))
-
+    agent = partial(open_agent, url=None, prompting=prompting)
     found = []
     for name in dict.fromkeys(name.rstrip("/") or name for name in names):
         if (Path(name) / "run.json").is_file():
-            if not (paths := models.checkpoints(Path(name))):
+            if not (paths := checkpoints(Path(name))):
                 raise UserError(f"The run {name} has no checkpoint yet. Finish it with --resume.")
             found += [Subject(name, str(path), int(path.name[5:]), partial(agent, str(path))) for path in paths]
         else:
-            models.locate(name, prompting)  # a misspelt name is a mistake, not a damaged checkpoint
             found.append(Subject(name, name, None, partial(agent, name)))
     return found
 
@@ -128,7 +118,7 @@ def origin_of(
 def run_of(name: str) -> Path | None:
     """The run that this folder is, or is a checkpoint of."""
     folder = Path(name).absolute()
-    folder = folder.parent if folder in models.checkpoints(folder.parent) else folder
+    folder = folder.parent if folder in checkpoints(folder.parent) else folder
     return folder if (folder / "run.json").is_file() else None
 
 
@@ -157,7 +147,7 @@ def trained_on(subjects: Iterable[Subject]) -> Trained:
         runs.update(behind)
         unchecked.update(run.name for run in behind if not (run / SWAPS).exists())
         start = Path(list(behind.values())[-1]["model"] if behind else subject.name)
-        was_tuned = (start / models.NOTE).exists() or (start / "adapter_config.json").exists()
+        was_tuned = (start / NOTE).exists() or (start / "adapter_config.json").exists()
         if not behind or was_tuned or (start.is_absolute() and not start.exists()):
             unchecked.add(start.name)
     return Trained(runs, sorted(unchecked))
@@ -171,9 +161,7 @@ def _played_episodes(run: Path, env: str, split: str, count: int) -> Found:
         try:
             played = progress(environments.play(map(Rollout, games), environments.expert), "expert", len(games))
             episodes = [rollout.episode() for rollout in played if rollout.success]
-        except UserError as error:
-            if "has no `expert`" not in str(error):
-                raise
+        except NoExpert:
             return _winning_rollouts(run / "rollouts.jsonl"), held_out, f"the winning rollouts of {run.name}"
     if not episodes:
         raise UserError(f"The expert of {env} won no game. Give episodes with --data.")
@@ -184,43 +172,4 @@ def _winning_rollouts(path: Path) -> list[Episode]:
     won = {place for place, record in read_records(str(path)) if record.get("success")} if path.is_file() else set()
     if not won:
         raise UserError(f"The environment has no expert, and {path} has no winning rollout. Give episodes with --data.")
-    return [episode for episode in Reading(skip_bad=True).read(path) if episode.name in won]
-
-
-def helper(name: str, url: str | None, requests: Requests, key_variable: str) -> Agent:
-    """A judge or a writer: a model at `url`, or else on this machine."""
-    if url:
-        return endpoint_agent(url, name, Style(), requests, key_variable=key_variable)
-    return LocalAgent(models.locate(name, Prompting()))
-
-
-def _question(text: str) -> Question:
-    return Question(Step((Message("user", text), agent_turn("")), 1))
-
-
-def open_writer(name: str, url: str | None, folder: Path, reuse: bool, resume: bool) -> tuple[Writer, Store]:
-    """Its answers are stored in `folder`. The first rank asks for all, so that all have the same probes."""
-    store = Store(helper(name, url, Requests(), "TPNLL_WRITER_API_KEY"), folder, reuse, resume)
-
-    def write(prompts: list[str]) -> list[Answer]:
-        questions = [_question(prompt) for prompt in prompts]
-        say(f"To ask of the writer, {name}: {len(store.missing(questions)):,} requests.")
-        with ranks.together():
-            store.fill([] if ranks.RANK else questions, "writer")
-        answers = ranks.gather(store.answers)[0]
-        store.close()
-        return [answers[question.key] for question in questions]
-
-    return Writer(name, write), store
-
-
-def judge_of(name: str, store: Store) -> Judge:
-
-    def judge(text: str) -> bool | None:
-        question = _question(text)
-        store.fill([question])
-        word = agent_turn(store.answers[question.key].get("content", "")).action.casefold().lstrip("*\"' ")
-        return True if word.startswith("yes") else False if word.startswith("no") else None
-
-    say(f"{name} judges replies in prose, with up to two more requests for each.")
-    return judge
+    return [episode for episode in read_episodes(path, skip_bad=True) if episode.name in won]

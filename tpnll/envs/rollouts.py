@@ -1,29 +1,39 @@
-"""Many episodes at once: the environments step in their own processes, and a policy answers them as one batch."""
+"""Many episodes at once: the environments step in their own processes, and an agent answers them as one batch."""
 
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from tpnll import stopping
+from tpnll import ranks
+from tpnll.agents import Agent, Answer, Question
+from tpnll.agents.parsing import ReplyParser
 from tpnll.cli import UserError, flag, say, warn
-from tpnll.data.episodes import Episode, Message, Span, Step, ToolCall, agent_turn, find_action
-from tpnll.data.formats import tool_schemas
 from tpnll.envs import Game, Observation
 from tpnll.envs.worker import Crash, Worker
-from tpnll.files import FORMAT
+from tpnll.episodes import (
+    Episode,
+    Message,
+    Step,
+    Style,
+    ToolCall,
+    Tools,
+    agent_turn,
+    find_action,
+    step_of,
+    styled_prompt,
+    with_copies,
+)
 from tpnll.intervals import estimate
-from tpnll.lm.decoding import Decoder, Request
-from tpnll.lm.models import Source
-from tpnll.lm.prompts import Style, styled_prompt
-from tpnll.lm.tokens import Template
+from tpnll.logs.formats.tools import tool_schemas
 from tpnll.perturb import find_copies
+from tpnll.runs import FORMAT
+from tpnll.tokens import CALL, QUESTION, RESULT, Source, Template
 
 REPLY_FORMAT = "Give your action in <action> </action>."
-Tools = tuple[dict[str, Any], ...]
 
 
 @dataclass(frozen=True)
@@ -65,17 +75,26 @@ def uncalled_turn(text: str, calls: Sequence[tuple[str, str]], cut_off: bool = F
     return Turn(well_formed("\n".join(lines).strip()), None, cut_off)
 
 
-def typed_turn(action: str, tools: Tools) -> Turn:
+def turn_of(answer: Answer) -> Turn:
+    text, calls, cut_off = answer["content"], answer.get("tool_calls", ()), answer.get("cut_off", False)
+    if answer.get("cannot_be_shown"):
+        turn = uncalled_turn(text if calls else "(no reply)", calls, cut_off)
+    else:
+        turn = checked_turn(text, calls, cut_off)
+    return turn._replace(sampled=tuple(answer["sampled"])) if "sampled" in answer else turn
+
+
+def typed_answer(action: str, tools: Tools) -> Answer:
     """A person's or an expert's action. With tools it is one call or a list of them as JSON, or else a message."""
     if not tools:
-        return Turn(f"<action>{well_formed(action)}</action>")
+        return {"content": f"<action>{action}</action>"}
     try:
         value = json.loads(action)
         calls = value if isinstance(value, list) else [value]
         named = [(call["name"].strip(), json.dumps(call.get("arguments", {}))) for call in calls]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         named = []
-    return checked_turn("" if named else action, named)
+    return {"content": "" if named else action, "tool_calls": named}
 
 
 def well_formed(value: Any) -> Any:
@@ -87,7 +106,7 @@ def well_formed(value: Any) -> Any:
 
 @dataclass
 class Rollout:
-    """An episode as it is played. Its messages are in chat style, whatever style the policy sees."""
+    """An episode as it is played. Its messages are in chat style, whatever style the agent sees."""
 
     game: Game
     seed: str = ""
@@ -96,7 +115,7 @@ class Rollout:
     score: float = 0.0
     invalid: int = 0  # actions that the environment could not carry out
     crash: str | None = None
-    out_of_context: bool = False  # the policy had no reply: a model's context was full
+    out_of_context: bool = False  # it ended because the model's context was full
     tools: Tools = ()
     refused_messages: int = 0  # whole replies without a call, among the invalid actions
     won: bool | None = None  # the environment's own word
@@ -112,6 +131,20 @@ class Rollout:
             return sum(turn.cut_off for turn in self.turns) + self.refused_messages
         return sum(turn.cut_off or not find_action(turn.text)[1] for turn in self.turns)
 
+    def question(self, slot: int, style: Style, temperature: float = 0.0) -> Question:
+        step = step_of(styled_prompt(self.messages, self.game.task, style), agent_turn(""), self.tools)
+        return Question(step, temperature=temperature, seed=f"{self.seed} {len(self.turns)}", slot=slot)
+
+    def act(self, turn: Turn) -> str:
+        """Take the agent's turn, and return what the environment hears of it. Half a thought is no action."""
+        self.turns.append(turn)
+        self.messages.append(turn.message(len(self.turns)))
+        return "" if turn.cut_off else self.messages[-1].action
+
+    def crashed(self, what: str, cause: str) -> None:
+        self.crash = cause
+        warn(f"{what} in {self.game.id}, which is counted separately. {cause}")
+
     def observe(self, seen: Observation) -> None:
         """Take the environment's answer to the latest turn."""
         calls, task = self.messages[-1].tool_calls, self.game.task
@@ -121,9 +154,9 @@ class Rollout:
                 f"{self.game.id}. Give one for each call, or a text alone."
             )
         for call, result in zip(calls, seen.results or [seen.text] * len(calls), strict=True):
-            self.messages.append(_with_copies(Message("tool", result, tool_call_id=call.id), task))
+            self.messages.append(with_copies(Message("tool", result, tool_call_id=call.id), task))
         if not calls or (seen.results and seen.text):
-            self.messages.append(observed(task, seen))
+            self.messages.append(observation_message(task, seen))
         self.score, self.won = float(seen.score), seen.success
         if not seen.valid:
             self.invalid += 1
@@ -143,24 +176,16 @@ class Rollout:
         return well_formed(record | {"tools": self.tools} if self.tools else record)
 
 
-# From the rollouts that wait in each slot, to their replies. A rollout that gets none ends.
-Policy = Callable[[dict[int, Rollout]], dict[int, Turn]]
-
-
 def opening(instructions: str, task: str, observation: Observation, tools: Tools = ()) -> list[Message]:
     """The first prompt of an episode, in chat style."""
     if not find_copies(observation.text, task):
         observation = replace(observation, text=f"{observation.text}\nYour task is to: {task}")
     system = instructions if tools else f"{instructions}\n{REPLY_FORMAT}"  # a template gives the form of a call
-    return [_with_copies(Message("system", system), task), observed(task, observation)]
+    return [with_copies(Message("system", system), task), observation_message(task, observation)]
 
 
-def observed(task: str, observation: Observation) -> Message:
-    return _with_copies(Message("user", observation.text, admissible=tuple(observation.admissible)), task)
-
-
-def _with_copies(message: Message, task: str) -> Message:
-    return replace(message, spans=tuple(Span(*copy, "task") for copy in find_copies(message.content, task)))
+def observation_message(task: str, observation: Observation) -> Message:
+    return with_copies(Message("user", observation.text, admissible=tuple(observation.admissible)), task)
 
 
 class Environments:
@@ -198,8 +223,8 @@ class Environments:
         """An id stays as it is, since `reset` must know it again."""
         return [Game(**well_formed(game) | {"id": game["id"]}) for game in self.workers[0].ask("games", split)]
 
-    def _call(self, name: str, rollouts: dict[int, Rollout], arguments: dict[int, list[Any]]) -> dict[int, Any]:
-        """The answers of the slots that did not crash."""
+    def call(self, name: str, arguments: dict[int, list[Any]]) -> dict[int, Any]:
+        """Each slot's answer, or its Crash."""
         started, answers = time.perf_counter(), {}
         for slot, given in arguments.items():
             self.workers[slot].send(name, *given)
@@ -207,76 +232,68 @@ class Environments:
             try:
                 answers[slot] = well_formed(self.workers[slot].receive())
             except Crash as crash:
-                rollouts[slot].crash = f"{name}: {crash}"
-                warn(
-                    f"The environment crashed in {rollouts[slot].game.id}, which is counted separately. {name}: {crash}"
-                )
+                answers[slot] = Crash(f"{name}: {crash}")
         self.seconds += time.perf_counter() - started
         return answers
 
-    def expert(self, rollouts: dict[int, Rollout]) -> dict[int, Turn]:
-        actions = self._call("expert", rollouts, {slot: [] for slot in rollouts})
-        return {slot: typed_turn(action, self.tools) for slot, action in actions.items()}
+    def _observe(
+        self, name: str, rollouts: dict[int, Rollout], arguments: dict[int, list[Any]]
+    ) -> dict[int, Observation]:
+        """Of the slots that did not crash."""
+        seen = {}
+        for slot, answer in self.call(name, arguments).items():
+            if isinstance(answer, Crash):
+                rollouts[slot].crashed("The environment crashed", str(answer))
+            else:
+                seen[slot] = Observation(**answer)
+        return seen
 
-    def play(self, rollouts: Iterable[Rollout], policy: Policy) -> Iterator[Rollout]:
+    @property
+    def expert(self) -> Agent:
+        return Expert(self)
+
+    def play(self, rollouts: Iterable[Rollout], agent: Agent, temperature: float = 0.0) -> Iterator[Rollout]:
         """Play each rollout to its end, and yield it then."""
         waiting, playing = iter(rollouts), dict[int, Rollout]()
-        while not stopping.requested():
+        while not ranks.stop_requested():
             new = dict(zip([slot for slot in range(len(self.workers)) if slot not in playing], waiting, strict=False))
             if not new and not playing:
                 return
-            for slot, first in self._call("reset", new, {slot: [new[slot].game] for slot in new}).items():
+            for slot, first in self._observe("reset", new, {slot: [new[slot].game] for slot in new}).items():
                 playing[slot] = new[slot]
                 new[slot].tools = self.tools
-                new[slot].messages = opening(self.instructions, new[slot].game.task, Observation(**first), self.tools)
+                new[slot].messages = opening(self.instructions, new[slot].game.task, first, self.tools)
             yield from (rollout for rollout in new.values() if rollout.crash)
 
             actions = {}
-            for slot, turn in policy(playing).items():
-                playing[slot].turns.append(turn)
-                playing[slot].messages.append(reply := turn.message(len(playing[slot].turns)))
-                actions[slot] = ["" if turn.cut_off else reply.action]  # half a thought is no action
-            answers = self._call("step", playing, actions)
+            questions = [rollout.question(slot, agent.style, temperature) for slot, rollout in playing.items()]
+            for question, answer in agent.answer(questions):
+                slot = question.slot or 0
+                if answer.get("context_full"):
+                    playing[slot].out_of_context = True
+                elif answer.get("error"):
+                    playing[slot].crashed("The agent failed", answer["error"])
+                else:
+                    actions[slot] = [playing[slot].act(turn_of(answer))]
+            seen = self._observe("step", playing, actions)
             for slot, rollout in list(playing.items()):
-                rollout.out_of_context = slot not in actions and not rollout.crash
-                if seen := Observation(**answers[slot]) if slot in answers else None:
-                    rollout.observe(seen)
-                if not seen or seen.done or len(rollout.turns) >= self.max_steps:
+                if slot in seen:
+                    rollout.observe(seen[slot])
+                if slot not in seen or seen[slot].done or len(rollout.turns) >= self.max_steps:
                     yield playing.pop(slot)
 
 
-def model_policy(model: Any, source: Source, slots: int, temperature: float) -> Policy:
-    """Each turn's prompt is rendered afresh, and the decoder keeps whatever its tokens still agree with."""
-    template, decoder = source.template, Decoder(model, slots, source.template.stop_tokens, temperature)
+class Expert(Agent):
+    """The environments' own `expert()`."""
 
-    def policy(rollouts: dict[int, Rollout]) -> dict[int, Turn]:
-        requests = {}
-        for slot, rollout in rollouts.items():
-            prompt = template.prompt(styled_prompt(rollout.messages, rollout.game.task, source.style), rollout.tools)
-            if (limit := min(source.style.reply_limit, template.context - len(prompt))) > 0:
-                requests[slot] = Request(prompt, limit, f"{rollout.seed} {len(rollout.turns)}")
-        turns = {}
-        for slot, tokens in decoder.generate(requests).items():
-            reply, cut_off = template.read_reply(tokens, rollouts[slot].tools)
-            calls = [(call.name, call.arguments) for call in reply.tool_calls]
-            turn = checked_turn(reply.content, calls, cut_off)
-            is_unusual = len(turn.calls) > 1 or not (turn.calls or turn.text.strip())
-            if is_unusual and not can_show(template, turn.message()):
-                turn = uncalled_turn(reply.content if calls else "(no reply)", calls, cut_off)
-            turns[slot] = turn._replace(sampled=tuple(tokens))
-        return turns
+    def __init__(self, environments: Environments) -> None:
+        self.environments = environments
 
-    return policy
-
-
-def can_show(template: Template, reply: Message) -> bool:
-    """Some templates refuse an empty reply, or two calls in one. A model may still write those."""
-    results = [Message("tool", "?", tool_call_id=call.id) for call in reply.tool_calls]
-    try:
-        template.prompt([Message("user", "?"), reply, *(results or [Message("user", "?")])])
-    except UserError:
-        return False
-    return True
+    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+        actions = self.environments.call("expert", {question.slot or 0: [] for question in questions})
+        for question, action in zip(questions, actions.values(), strict=True):
+            is_crash = isinstance(action, Crash)
+            yield question, {"error": str(action)} if is_crash else typed_answer(action, question.step.tools)
 
 
 def check_tools(tools: Tools, style: Style, template: Template | None = None) -> None:
@@ -284,7 +301,8 @@ def check_tools(tools: Tools, style: Style, template: Template | None = None) ->
     if tools and style.prompt != "chat":
         raise UserError("This environment has tools, which a window prompt cannot show. Use --prompt chat.")
     if tools and template:
-        template.check_tools()
+        template.chat.check_calls([QUESTION, CALL, RESULT], (), True)
+        ReplyParser(template).check_reading()
 
 
 def check_grammar(source: Source, env: str) -> None:

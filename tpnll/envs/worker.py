@@ -29,6 +29,10 @@ class Crash(Exception):
     """The environment raised, died or took too long."""
 
 
+class NoExpert(UserError):
+    """The environment has no `expert`, which is optional."""
+
+
 class Worker:
     """It starts at the first request, and again after a crash."""
 
@@ -74,7 +78,7 @@ class Worker:
         except (EOFError, OSError):
             raise Crash("its process died") from None
         if kind != "ok":
-            raise (UserError if kind == "mistake" else Crash)(value)
+            raise {"crash": Crash, "UserError": UserError, "NoExpert": NoExpert}[kind](value)
         return value
 
     def ask(self, name: str, *arguments: Any) -> Any:
@@ -173,7 +177,7 @@ def _call(env: Any, name: str, *arguments: Any) -> Any:
     if name == "describe" and not hasattr(env, name):
         return None
     if not hasattr(env, name):
-        raise UserError(f"The environment's class Env has no `{name}`. {NEEDS}")
+        raise (NoExpert if name == "expert" else UserError)(f"The environment's class Env has no `{name}`. {NEEDS}")
     member, (wanted, is_right) = getattr(env, name), MEMBERS[name]
     answer = member(Game(**arguments[0])) if name == "reset" else member(*arguments) if callable(member) else member
     if not is_right(native := _native(answer)):
@@ -209,7 +213,7 @@ def _serve(name: str, connection: Connection) -> None:
                 env = _create(name) if env is None else env
                 answer = _encode(["ok", request and _call(env, *request)])
             except UserError as error:
-                answer = _encode(["mistake", str(error)])
+                answer = _encode(["NoExpert" if isinstance(error, NoExpert) else "UserError", str(error)])
             except Exception as error:
                 answer = _encode(["crash", _explained(error, name)])
             connection.send_bytes(answer)

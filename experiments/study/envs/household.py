@@ -6,7 +6,7 @@ from functools import cache
 
 from tpnll.envs import Game, alfworld
 from tpnll.envs.alfworld.games import World, furnish, game_file, rules
-from tpnll.perturb import goal, rewrite
+from tpnll.logs.grammars import goal, rewrite
 
 GAMES = 400
 GENERAL = ("heat", "cool", "clean", "place", "heat", "cool", "clean", "look", "heat", "cool", "clean", "two")

@@ -1,0 +1,190 @@
+"""A model on this machine as an agent."""
+
+import gc
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpnll import models, ranks
+from tpnll.agents import Agent, Answer, Question
+from tpnll.agents.attention import Knockout, Watched, knockouts
+from tpnll.agents.decoding import Decoder, Request
+from tpnll.agents.parsing import ReplyParser
+from tpnll.agents.regions import token_labels
+from tpnll.cli import UserError, digest
+from tpnll.episodes import Message, step_of
+from tpnll.kernels.fused_nll import token_nll
+from tpnll.kernels.scorer import causal_model, head_of, reply_nll
+from tpnll.kernels.shared_prefix import backbone, takes_layouts
+from tpnll.models import autocast, has_bf16
+from tpnll.runs import FORMAT
+from tpnll.tokens import Source
+
+SLOTS, CACHED_TOKENS = 32, 65536
+
+
+def load_frozen(source: Source) -> Any:
+    """The model on this rank's device, for generating and scoring."""
+    model = models.load(source, torch.bfloat16 if has_bf16() else torch.float32)
+    models.speed_up(model)
+    return model.requires_grad_(False).to(ranks.device())
+
+
+class LocalAgent(Agent):
+    """Writing, likelihoods and attention all use one KV cache, so a prefix is computed once for them all."""
+
+    is_local = True
+
+    def __init__(self, source: Source, model: Any = None, slots: int = 1) -> None:
+        """Its weights are loaded on first use, unless it is given the `model`. It plays `slots` episodes at once."""
+        self.source, self.style, self.template = source, source.style, source.template
+        self.parser, self._model, self.slots = ReplyParser(source.template), model, slots
+        self.decoder: Decoder | None = None
+
+    @cached_property
+    def identity(self) -> str:
+        prompting = [self.template.tokenizer.chat_template, self.style.template_kwargs, self.style.reply_limit]
+        if self.template.chat.has_own_tags or self.parser.opens_thought or not self.parser.writes_json_calls:
+            prompting.append("parsed")  # an answer that was stored as raw text would be misread
+        return digest([FORMAT, models.fingerprint(self.source), prompting, (ranks.device().type, has_bf16())])
+
+    @property
+    def model(self) -> Any:
+        if self._model is None:
+            self._model = load_frozen(self.source)
+        return causal_model(self._model)
+
+    def close(self) -> None:
+        """Free the weights, until they are needed again."""
+        self._model = self.decoder = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def tokens(self, question: Question) -> int:
+        return len(self.template.prompt(question.step.prompt, question.step.tools))
+
+    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+        """Questions that share a prefix should stand close together."""
+        if any(question.step.tools and question.writes for question in questions):
+            self.parser.check_reading()  # before any weights are loaded
+        fitting = []
+        for question in questions:
+            prompt = self.template.prompt(question.step.prompt, question.step.tools)
+            reply = max((len(self._reply(question, message)[0]) for message in question.scored), default=1)
+            if len(prompt) + reply <= self.template.context:
+                fitting.append((question, prompt))
+            else:
+                error = f"the prompt exceeds the context of {self.template.context} tokens"
+                yield question, {"error": error, "context_full": True}
+        if any(question.slot is not None for question in questions):
+            yield from self._play(fitting)
+            return
+        longest = max((len(prompt) for _, prompt in fitting), default=0) + self.style.reply_limit
+        slots = max(1, min(SLOTS, CACHED_TOKENS // longest, len(fitting)))
+        decoder = Decoder(self.model, slots, self.template.stop_tokens)
+        waiting, batch, answers = deque(fitting), dict[int, tuple[Question, list[int]]](), dict[int, Answer]()
+        while waiting or batch:
+            new = {slot: waiting.popleft() for slot in range(slots) if slot not in batch and waiting}
+            batch, answers = batch | new, answers | {slot: {} for slot in new}
+            with torch.no_grad(), autocast():
+                self._score(decoder, new, answers)
+                self._write(decoder, batch, answers, leave=slots // 2 if waiting else 0)
+            for slot in [slot for slot, (q, _) in batch.items() if "content" in answers[slot] or not q.writes]:
+                yield batch.pop(slot)[0], answers.pop(slot)
+
+    def _play(self, fitting: list[tuple[Question, list[int]]]) -> Iterator[tuple[Question, Answer]]:
+        """Each turn's prompt is rendered afresh, and the decoder keeps whatever its tokens still agree with."""
+        self.decoder = self.decoder or Decoder(self.model, self.slots, self.template.stop_tokens)
+        batch = {question.slot or 0: (question, prompt) for question, prompt in fitting}
+        answers = {slot: Answer() for slot in batch}
+        self._write(self.decoder, batch, answers, leave=0)
+        for slot, (question, _) in batch.items():
+            yield question, answers[slot]
+
+    def _reply(self, question: Question, message: Message) -> tuple[list[int], slice]:
+        return self.template.reply(step_of(question.step.prompt, message, question.step.tools))
+
+    def _write(
+        self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer], leave: int
+    ) -> None:
+        """A few long replies would hold up a batch. So the last greedy ones are left, to go on beside new questions."""
+        for temperature in sorted({question.temperature for question, _ in batch.values()}):
+            decoder.temperature, requests = temperature, {}
+            for slot, (q, prompt) in batch.items():
+                if q.writes and q.temperature == temperature:
+                    limit = min(self.style.reply_limit + q.room, self.template.context - len(prompt))
+                    begun = answers[slot].setdefault("tokens", [])
+                    requests[slot] = Request(prompt + begun, limit - len(begun), q.key if q.slot is None else q.seed)
+            for slot, tokens in decoder.generate(requests, 0 if temperature else leave).items():
+                answers[slot]["tokens"] += tokens
+                if len(tokens) == requests[slot].limit or self.template.stop_tokens.intersection(tokens):
+                    answers[slot] |= self._read(*batch[slot], answers[slot].pop("tokens"))
+
+    def _read(self, question: Question, prompt: list[int], tokens: list[int]) -> Answer:
+        """A reply in the form that an endpoint's has. There too, a garbled call has arguments that are no JSON."""
+        reply, cut_off = self.parser.read_tokens(tokens, question.step.tools)
+        calls = [(call.name, call.arguments) for call in reply.tool_calls]
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens)}
+        answer = {"content": reply.content, "tool_calls": calls, "cut_off": cut_off, "usage": usage}
+        if question.slot is not None:  # the reply goes into later prompts, and may be trained on
+            is_unusual = len(calls) > 1 or not (calls or reply.content.strip())
+            return answer | {"sampled": tokens, "cannot_be_shown": is_unusual and not self._can_show(reply)}
+        if not cut_off and self.parser.is_garbled(reply, question.step.tools):
+            answer["tool_calls"] = [("", f"garbled: {reply.action}")]
+        return answer
+
+    def _can_show(self, reply: Message) -> bool:
+        """Some templates refuse an empty reply, or two calls in one. A model may still write those."""
+        results = [Message("tool", "?", tool_call_id=call.id) for call in reply.tool_calls]
+        try:
+            self.template.prompt([Message("user", "?"), reply, *(results or [Message("user", "?")])])
+        except UserError:
+            return False
+        return True
+
+    def _score(
+        self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer]
+    ) -> None:
+        for n in range(max((len(question.scored) for question, _ in batch.values()), default=0)):
+            steps = {
+                slot: (prompt, *self._reply(q, q.scored[n])) for slot, (q, prompt) in batch.items() if q.scored[n:]
+            }
+            if not takes_layouts(self.model):
+                for slot, (prompt, reply, action) in steps.items():
+                    nll = reply_nll(self.model, [prompt], [reply])[0][action]
+                    answers[slot].setdefault("nll", []).append((nll.sum().item(), len(nll)))
+                continue
+            labels: dict[int, list[str]] = {}
+            for slot in steps:
+                with suppress(UserError):  # the template rewrites messages, and the report says that regions are lost
+                    if batch[slot][0].inspects and n == 0:
+                        labels[slot] = token_labels(self.template, batch[slot][0].step)
+            layout = Watched(decoder, steps, labels)
+            hidden = backbone(self.model, layout)
+            targets = [reply[action] for _, reply, action in steps.values()]
+            values = self._nll(torch.cat([hidden[rows] for rows in layout.rows.values()]), [*chain(*targets)])
+            for slot, nll in zip(steps, values.split([*map(len, targets)]), strict=True):
+                answers[slot].setdefault("nll", []).append((nll.sum().item(), len(nll)))
+            for slot, names in labels.items():
+                if batch[slot][0].inspects == "attention":
+                    answers[slot]["attention"] = layout.shares(slot)
+                else:
+                    spans = knockouts(names, batch[slot][0].key)
+                    answers[slot]["knockout"] = [self.knocked_out(*steps[slot], some) for some in spans]
+
+    def knocked_out(self, prompt: list[int], reply: list[int], action: slice, spans: list[range]) -> float:
+        """The action's NLL, a mean over its tokens."""
+        hidden = backbone(self.model, Knockout(prompt + reply[:-1], spans))
+        return self._nll(hidden[len(prompt) - 1 :][action], reply[action]).mean().item()
+
+    def _nll(self, hidden: Tensor, targets: list[int]) -> Tensor:
+        weight, bias, scale, softcap, _ = head_of(self.model)
+        return token_nll(
+            hidden, weight, torch.tensor(targets, device=hidden.device), bias=bias, scale=scale, softcap=softcap
+        )

@@ -1,1 +1,0 @@
-"""Episodes: reading logs, finding their tasks, and the files of tasks, pairs and probes."""

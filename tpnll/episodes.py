@@ -1,0 +1,487 @@
+"""Episodes: their one shape, the two prompt styles, and reading them from JSON Lines of OpenAI-style `messages`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from tpnll.cli import UserError, digest, flag, json_object, warn, warn_once
+from tpnll.perturb import Swap, arguments, chance, find_copies, last_step, same_goal, splice, swap_by_words
+
+Label = Literal["task", "admissible", "observation", "history", "instructions", "action"]
+Tools = tuple[dict[str, Any], ...]  # schemas in OpenAI's form: {"type": "function", "function": {...}}
+Call = tuple[str, dict[str, Any]]  # a tool's name, and the arguments
+
+
+class Span(NamedTuple):
+    """Labelled characters of a message. Spans may nest, but nothing starts or ends inside a copy of the task."""
+
+    start: int
+    end: int
+    label: Label
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # a JSON object, as text
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One turn. Text outside every span is instructions in a system message, and else an observation."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    spans: tuple[Span, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    admissible: tuple[str, ...] = ()  # what the environment offered here; only the window prompt shows it
+    action_pattern: re.Pattern[str] | None = None  # how this agent marks its actions, if not in one of the usual ways
+
+    def labelled(self, label: Label) -> list[Span]:
+        return [span for span in self.spans if span.label == label]
+
+    @property
+    def action(self) -> str:
+        """An agent turn's action: its tool calls as JSON if it has any, else the text of its action span."""
+        if self.tool_calls:
+            calls = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in self.tool_calls]
+            return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False, sort_keys=True)
+        return "".join(self.content[start:end] for start, end, _ in self.labelled("action"))
+
+    def with_task(self, task: str) -> "Message":
+        """This message with `task` in the place of every copy."""
+        copies = sorted(self.labelled("task"))
+        if not copies:
+            return self
+
+        def moved(offset: int) -> int:
+            return offset + sum(len(task) - (end - start) for start, end, _ in copies if end <= offset)
+
+        starts, ends = [0, *(copy.end for copy in copies)], [*(copy.start for copy in copies), None]
+        content = task.join(self.content[start:end] for start, end in zip(starts, ends, strict=True))
+        return replace(self, content=content, spans=tuple(Span(moved(a), moved(b), c) for a, b, c in self.spans))
+
+    def plain(self) -> dict[str, Any]:
+        """The message as OpenAI's API takes it."""
+        message: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        if self.tool_call_id is not None:
+            message["tool_call_id"] = self.tool_call_id
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One agent turn. Steps share their conversation, so that memory is linear in the episode."""
+
+    conversation: tuple[Message, ...]
+    index: int  # where the reply stands in the conversation
+    tools: Tools = ()
+    sampled: tuple[int, ...] | None = None  # the reply's token ids, if a model in this process wrote it
+
+    @property
+    def prompt(self) -> tuple[Message, ...]:
+        return self.conversation[: self.index]
+
+    @property
+    def reply(self) -> Message:
+        return self.conversation[self.index]
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    name: str  # where it came from, for messages: "train.jsonl line 12", or a game
+    task: str
+    steps: tuple[Step, ...]
+
+    @property
+    def actions(self) -> list[str]:
+        return [step.reply.action for step in self.steps]
+
+    @property
+    def digest(self) -> str:
+        """The same under any file's name."""
+        return digest([self.task, self.actions, [message.content for message in self.steps[-1].prompt]])[:24]
+
+    def content(self) -> list[Any]:
+        """What the episode says, wherever and however it was stored."""
+        conversations = {id(step.conversation): step.conversation for step in self.steps}.values()
+        messages = [(m.plain(), m.labelled("task"), m.admissible) for messages in conversations for m in messages]
+        return [messages, [step.index for step in self.steps], self.steps[0].tools]
+
+    def edited(self, edit: Callable[[Message], Message]) -> "Episode":
+        """This episode with `edit` applied once to each message."""
+        conversations = {id(step.conversation): step.conversation for step in self.steps}
+        conversations = {key: tuple(map(edit, messages)) for key, messages in conversations.items()}
+        return replace(
+            self, steps=tuple(replace(s, conversation=conversations[id(s.conversation)]) for s in self.steps)
+        )
+
+    def swap_for(self, replacement: str) -> Swap:
+        """What a replacement changes, and its decisive step, as far as the words tell."""
+        actions = actions_until_restated(self)
+        return swap_by_words(self.task, replacement, actions, arguments(self.task, actions))
+
+    def with_task(self, task: str) -> "Episode":
+        """The swap: `task` in the place of every copy, and nothing else changed."""
+        return replace(self.edited(lambda message: message.with_task(task)), task=task)
+
+
+def markdown_marker(words: str) -> str:
+    """A pattern for these words at the head of a line, set off as `**Action**:`, `- Action:` or `### Action`."""
+    word, emphasis = rf"(?:{words})(?: \d+)?", r"(?:\*{1,2}+|_{1,2}+)"
+    with_colon = rf"(?:#+ +|[-*+] +|\d+\. +)?{emphasis}?{word}{emphasis}?[ \t]*:(?:{emphasis}(?=\s))?"
+    heading = rf"(?:#+ +{emphasis}?|{emphasis}){word}{emphasis}?[ \t]*$"
+    return rf"^[ \t]*+(?:{with_colon}|{heading})"
+
+
+THOUGHT_END = re.compile(r"</think(?:ing)?>", re.I)
+THOUGHT = re.compile(r"\s*<think>(?P<thought>.*?)</think>\s*(?P<said>.*)", re.S)
+ACTION_MARKERS = (
+    re.compile(r"<action>((?:(?!<action>).)*?)</action>", re.I | re.S),
+    re.compile(r"^[ \t]*Action(?: \d+)?[ \t]*:(.*)", re.I | re.S | re.M),
+    re.compile(markdown_marker("Action") + "(.*)", re.I | re.S | re.M),
+)
+CODE = re.compile(r"```[\w-]*\n((?:(?!```).)+)```|`([^`]+)`", re.S)
+
+
+def thinking(thought: str) -> str:
+    """A thought as it stands at the head of a reply."""
+    return f"<think>\n{thought.strip()}\n</think>\n\n" if thought.strip() else ""
+
+
+def split_thought(reply: str) -> tuple[str, str]:
+    """The thought at the head of a reply, without its tags, and the rest."""
+    match = THOUGHT.fullmatch(reply)
+    return (match["thought"], match["said"]) if match else ("", reply)
+
+
+def action_marker(reply: str, pattern: re.Pattern[str] | None) -> tuple[int, re.Match[str] | None]:
+    """Where the thought ends, and the marked action after it. Of the pattern's matches the last counts."""
+    start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
+    matches = list(pattern.finditer(reply, start)) if pattern else []
+    if matches:
+        return start, matches[-1]
+    return start, next(filter(None, (marker.search(reply, start) for marker in ACTION_MARKERS)), None)
+
+
+def _stripped(text: str, start: int, end: int) -> tuple[int, int]:
+    start = end - len(text[start:end].lstrip())
+    return start, start + len(text[start:end].rstrip())
+
+
+def find_action(reply: str, pattern: re.Pattern[str] | None = None) -> tuple[Span, bool]:
+    """Where a reply's action stands, and whether a marker sets it off. Unmarked, it is all that follows the thought."""
+    start, match = action_marker(reply, pattern)
+    if not match:
+        return Span(*_stripped(reply, start, len(reply)), "action"), False
+    group = match.re.groupindex.get("action", match.lastindex or 0)
+    start, end = _stripped(reply, *match.span(group if match[group] is not None else 0))
+    code = CODE.fullmatch(reply, start, end)
+    if code and match.re in ACTION_MARKERS[1:]:
+        start, end = _stripped(reply, *code.span(code.lastindex or 0))
+    return Span(start, end, "action"), True
+
+
+def agent_turn(content: str, tool_calls: tuple[ToolCall, ...] = (), pattern: re.Pattern[str] | None = None) -> Message:
+    spans = () if tool_calls else (find_action(content, pattern)[0],)
+    return Message("assistant", content, spans, tool_calls, action_pattern=pattern)
+
+
+def step_of(prompt: Sequence[Message], reply: Message, tools: Tools = ()) -> Step:
+    return Step((*prompt, reply), len(prompt), tools)
+
+
+def calling(*calls: Call, content: str = "") -> Message:
+    made = (ToolCall(name, json.dumps(given, ensure_ascii=False), f"call_{i}") for i, (name, given) in enumerate(calls))
+    return agent_turn(content, tuple(made))
+
+
+def latest(prompt: Sequence[Message]) -> Sequence[Message]:
+    """The messages since the agent last spoke."""
+    starts = [i for i, message in enumerate(prompt, 1) if message.role in ("assistant", "system")]
+    return prompt[max(starts, default=0) :]
+
+
+def observed(message: Message) -> str:
+    """A message's text without the task, or anything else that is labelled as no observation."""
+    hidden = [span for span in message.spans if span.label != "observation"]
+    return splice(message.content, ((start, end, " " * (end - start)) for start, end, _ in hidden))
+
+
+def actions_until_restated(episode: Episode) -> list[str]:
+    """Once the user has stated the goal again, a swap of the task alone no longer makes an action wrong."""
+    said = ["\n".join(observed(m) for m in latest(step.prompt) if m.role == "user") for step in episode.steps]
+    return episode.actions[: last_step(episode.task, episode.actions, said) + 1]
+
+
+class Draw(NamedTuple):
+    """An episode in one epoch."""
+
+    episode: Episode
+    replacement: str | None
+    only: int | None = None  # the one step that is swapped, if not all are
+    swap: Swap | None = None  # what is known of the replacement
+    edited: Episode | None = None  # the episode under a swap that also edits the user's other turns
+    label: Message | None = None  # the reply that step `only` should have under the swap
+    dropped: str | None = None  # why the swap got no label, and is not trained on
+
+    def row(self, validation: bool = False) -> dict[str, Any]:
+        """Its line in a run's swaps.jsonl."""
+        return {
+            "episode": self.episode.name,
+            "digest": self.episode.digest,
+            "task": self.episode.task,
+            "replacement": self.replacement,
+            "edits": self.swap.edits if self.swap else (),
+            "step": self.only,
+            "label": self.label.plain() if self.label else None,
+            "dropped": self.dropped,
+            "validation": validation,
+        }
+
+
+# Prompt styles. `chat` keeps the whole conversation; `window` writes one fresh message for each step.
+
+REQUEST = "Think in <think> </think> if you need to, then give one action in <action> </action>."
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """Prompts. A flag that is left out is as the model's run had it."""
+
+    prompt: Literal["chat", "window"] | None = flag(None, "prompt style (default: the model's run's, else chat)")
+    history: int | None = flag(None, "earlier steps in a window prompt (default: the run's, else 2)", low=0)
+    chat_template: str | None = flag(None, "a Jinja file, or a model whose chat template to use")
+    template_kwargs: str | None = flag(None, 'JSON for the chat template, such as {"enable_thinking": false}')
+    max_new_tokens: int | None = flag(None, "longest generated reply (default: the run's, else 512)", low=1)
+    seed: int = flag(0, "every random choice follows from it")
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a model is prompted. A checkpoint keeps its own."""
+
+    prompt: str = "chat"
+    history: int = 2
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_new_tokens: int | None = None  # SFT makes it twice its longest reply
+    alfworld_grammar: str | None = None  # "put" or "move", if the training data shows one
+
+    @property
+    def reply_limit(self) -> int:
+        return self.max_new_tokens or 512
+
+
+def given_style(style: Style, flags: Prompting) -> Style:
+    given: dict[str, Any] = {key: getattr(flags, key) for key in ("prompt", "history", "max_new_tokens")}
+    if flags.template_kwargs is not None:
+        given["template_kwargs"] = json_object(flags.template_kwargs, "--template-kwargs")
+    return replace(style, **{key: value for key, value in given.items() if value is not None})
+
+
+def styled(episode: Episode, style: Style) -> Episode:
+    """An episode's steps as a model of this style sees them."""
+    if style.prompt == "chat":
+        return episode
+    if any(step.tools or step.reply.tool_calls for step in episode.steps):
+        raise UserError(f"{episode.name} has tools, which a window prompt cannot show. Use --prompt chat.")
+    prompts = [styled_prompt(step.prompt, episode.task, style) for step in episode.steps]
+    steps = (Step((*p, s.reply), len(p), sampled=s.sampled) for p, s in zip(prompts, episode.steps, strict=True))
+    return replace(episode, steps=tuple(steps))
+
+
+def styled_prompt(messages: Sequence[Message], task: str, style: Style) -> tuple[Message, ...]:
+    """A conversation as it stands, or as a window. One that is a window already stays as it is."""
+    if style.prompt == "chat" or messages[-1].labelled("admissible") or messages[-1].labelled("history"):
+        return tuple(messages)
+    first = next((i for i, m in enumerate(messages) if m.role != "system" and m.labelled("task")), None)
+    first = next(i for i, m in enumerate(messages) if m.role != "system") if first is None else first
+    preamble = [message for message in messages[:first] if message.role != "assistant"]
+    turns = messages[first:]
+    replies = [i for i, message in enumerate(turns) if message.role == "assistant"]
+    starts = [0, *(i + 1 for i in replies)]
+    content, spans = "", list[Span]()
+
+    def add(label: Label, *parts: str | Message) -> None:
+        nonlocal content
+        start = len(content)
+        for part in parts:
+            if isinstance(part, Message):
+                spans.extend(Span(a + len(content), b + len(content), "task") for a, b, _ in part.labelled("task"))
+            content += part if isinstance(part, str) else part.content + "\n"
+        spans.append(Span(start, len(content), label))
+
+    add("instructions", *preamble, "Your task is to: ", Message("user", task, (Span(0, len(task), "task"),)))
+    for n in range(max(0, len(replies) - style.history), len(replies)):
+        action = turns[replies[n]].action
+        add("history", f"Observation {n + 1}: ", *turns[starts[n] : replies[n]], f"Action {n + 1}: {action}\n")
+    add("observation", f"You are at step {len(replies) + 1}. Current observation: ", *turns[starts[-1] :])
+    if turns[-1].admissible:
+        add("admissible", f"Admissible actions: {'; '.join(turns[-1].admissible)}\n")
+    tagged = any("<action>" in message.content for message in preamble)  # other instructions have their own format
+    add("instructions", REQUEST if tagged else "What is your next action?")
+    return (Message("user", content, tuple(spans)),)
+
+
+# Reading. Every other format, and finding the task in a longer prompt, are in the package's tpnll/logs/.
+
+Paths = str | tuple[str, ...] | None  # a flag that may be given again
+MOST_COPIES = 1000
+
+
+OTHER_FORMATS = "For any other format, install the package from a clone of tpnll: pip install ."
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Reading logs."""
+
+    task_pattern: str | None = flag(None, "a regular expression whose group is the task")
+    skip_bad: bool = flag(False, "skip broken records, and list them")
+    action_pattern: str | None = flag(None, "a regular expression whose group is a reply's action")
+    reader: str | None = flag(None, "a Python file whose read(path) yields {messages, tools?, task?}")
+
+
+def files_of(data: str | Path | Sequence[str] | None) -> list[tuple[str, int]]:
+    """Each file or folder, and how often it is taken: N times if it is written FILE:N."""
+    files = []
+    for name in [str(data)] if isinstance(data, str | Path) else data or ():
+        match = None if Path(name).exists() else re.fullmatch(r"(.+):([-+]?[\d.]+)", name)
+        if match and not (match[2].isdecimal() and 1 <= int(match[2]) <= MOST_COPIES):
+            raise UserError(f"In {name}, the number of copies must be a whole number from 1 to {MOST_COPIES}.")
+        files.append((match[1], int(match[2])) if match else (name, 1))
+    return files
+
+
+def json_lines(path: str) -> Iterator[tuple[str, Any]]:
+    """Each record, with its place."""
+    for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
+        place = f"{Path(path).name} line {number}"
+        try:
+            if line.strip():
+                yield place, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{place} is not JSON in UTF-8 ({error}). {OTHER_FORMATS}") from error
+
+
+def read_chats(path: str) -> list[Episode]:
+    """From lines of {"messages", "tools", "task"}. Without a `task`, it is the first user message."""
+    episodes = []
+    for place, record in json_lines(path):
+        try:
+            episodes.append(_chat(place, record))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise UserError(f"{place} is no plain chat in OpenAI's form: {problem}. {OTHER_FORMATS}") from error
+    if not episodes:
+        raise UserError(f"{path} is empty. Give a file with an episode on each line.")
+    return episodes
+
+
+def _chat(name: str, record: dict[str, Any]) -> Episode:
+    turns, task = record["messages"], record.get("task")
+    messages = [_message(turn) for turn in turns]
+    if not task:
+        warn_once("A record has no `task`, so its first user message is the task. If it holds more, add that field.")
+        task = next((message.content for message in messages if message.role == "user"), "")
+    task = task.strip()
+    conversation = tuple(with_copies(message, task) for message in messages)
+    tools = tuple({"type": "function", "function": tool["function"]} for tool in record.get("tools") or ())
+    steps, has_task = [], False
+    for i, message in enumerate(conversation):
+        has_task = has_task or bool(message.labelled("task"))
+        if message.role == "assistant" and i and conversation[i - 1].role == "assistant":
+            raise ValueError("one reply is spread over several messages")
+        if message.tool_calls and not tools:
+            raise ValueError("it has tool calls, but no schemas under `tools`")
+        if message.role == "assistant" and has_task and turns[i].get("weight", 1):
+            steps.append(Step(conversation, i, tools))
+    if not steps:
+        raise ValueError(f"no trained reply follows the task {task!r:.200}")
+    return Episode(name, task, tuple(steps))
+
+
+def _message(turn: dict[str, Any]) -> Message:
+    """Whatever the package would read in another way is refused."""
+    known = "role", "content", "tool_calls", "tool_call_id", "name", "weight", "reasoning_content"
+    unknown = [key for key, value in turn.items() if key not in known and value not in (None, [])]
+    role, content = turn["role"].replace("developer", "system"), turn.get("content") or ""
+    if unknown or role not in ("system", "user", "assistant", "tool") or turn.get("weight", 1) not in (0, 1):
+        raise ValueError(f"a message has the role {role!r} and the fields {', '.join(turn)}")
+    if not isinstance(content, str) or (role == "assistant" and "<tool_call>" in content):
+        raise ValueError("a message's content is not plain text")
+    if role != "assistant":
+        return Message(role, content, tool_call_id=turn["tool_call_id"] if role == "tool" else None)
+    calls = []
+    for call in turn.get("tool_calls") or ():
+        given = call["function"]["arguments"] or {}
+        fields = {**(json.loads(given) if isinstance(given, str) else given)}
+        text = given if isinstance(given, str) else json.dumps(fields, ensure_ascii=False)
+        calls.append(ToolCall(call["function"]["name"], text, call["id"]))
+    return agent_turn(thinking(turn.get("reasoning_content") or "") + content, tuple(calls))
+
+
+def with_copies(message: Message, task: str) -> Message:
+    """The message with each copy of the task marked. The agent's turns are never swapped."""
+    if message.role == "assistant":
+        return message
+    return replace(message, spans=tuple(Span(*copy, "task") for copy in find_copies(message.content, task)))
+
+
+Replacer = Callable[[str, object], str | None]  # (task, seed) → another task, if there is one
+
+
+def pool_in(records: Iterable[tuple[str, Any]]) -> list[str]:
+    """From strings, or from objects with a "task"."""
+    return [text_field(place, row if isinstance(row, dict) else {"task": row}, "task") for place, row in records]
+
+
+def pairs_in(path: str, records: Iterable[tuple[str, Any]]) -> dict[str, set[str]]:
+    """Each task's replacements. A null one, which perturb.py prints where it found none, adds nothing."""
+    pairs: dict[str, set[str]] = {}
+    for place, record in records:
+        fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+        if "replacement" not in fields:
+            found = f"it has only {', '.join(fields)[:200]}" if fields else "it has no named fields"
+            raise UserError(f'{place} is not a pair: {found}. Give each a "task" and a "replacement".')
+        if fields["replacement"] is not None:
+            task, replacement = text_field(place, fields, "task"), text_field(place, fields, "replacement")
+            if same_goal(task, replacement):
+                raise UserError(f"{place}: {replacement!r} has the same goal as its task. Give a task with another.")
+            pairs.setdefault(task, set()).add(replacement)
+    if not pairs:
+        raise UserError(f'{path} holds no replacement. Write {{"task": "...", "replacement": "..."}} on each line.')
+    return pairs
+
+
+def paired(path: str, records: Iterable[tuple[str, Any]], tasks: Iterable[str]) -> Replacer:
+    """A uniform draw among the replacements that --pairs has for a task."""
+    pairs, known = pairs_in(path, records), set(tasks)
+    unused = [task for task in pairs if task not in known]
+    if unused:
+        problem = f"{len(unused)} of the {len(pairs)} tasks in {path} are in no episode, such as {unused[0]!r}."
+        if len(unused) == len(pairs):
+            raise UserError(f"{problem} Write each task as `python perturb.py DATA` prints it.")
+        warn(problem)
+
+    def draw(task: str, seed: object) -> str | None:
+        options = sorted(pairs.get(task, ()))
+        return options[chance(seed, task) % len(options)] if options else None
+
+    return draw
+
+
+def text_field(place: str, record: dict[str, Any], key: str) -> str:
+    text = next((value for name, value in record.items() if name.strip().lower() == key), None)
+    if not isinstance(text, str) or not text.strip():
+        raise UserError(f'{place}: "{key}" is missing, empty or not text. Give it as a string.')
+    return text.strip()

@@ -1,1 +1,0 @@
-"""Language models: loading, chat templates, prompt styles and decoding."""

@@ -1,0 +1,1 @@
+"""Every format of log, and finding the task in it. It gives episodes."""

@@ -1,0 +1,120 @@
+"""Tool calls that are written as text. Each chat template has its own syntax, which one rendered call reveals."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from os.path import commonprefix
+from typing import Any
+
+from tpnll.episodes import Call, Tools
+
+# From a reply without its thought to the text before its calls, and the calls. A garbled call raises ValueError.
+CallReader = Callable[[str, Tools], tuple[str, list[Call]]]
+
+JSON_CALL = re.compile(r'\{\s*"name"')
+DECODER = json.JSONDecoder()
+
+
+def json_calls(text: str, tools: Tools = ()) -> tuple[str, list[Call]]:
+    """Calls written as {"name": ..., "arguments": ...}, in any wrapping."""
+    before, calls, end = text, list[Call](), 0
+    while match := JSON_CALL.search(text, end):
+        call, end = DECODER.raw_decode(text, match.start())
+        if (arguments := call.get("arguments", call.get("parameters"))) is not None:
+            before = before if calls else re.sub(r"(?:<\w+>|\[)\s*\Z", "", text[: match.start()])
+            calls.append((call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments))
+    return before, calls
+
+
+def readers_like(one: str, two: str) -> Iterator[CallReader]:
+    """Readers that may suit a template which writes EXAMPLE as `one`, and twice as `two` if it can."""
+    yield json_calls
+    parts = re.fullmatch(r"(.*?)NAME.*?KEY1(.*?)VALUE1(.*?)KEY2.*", one, re.S)
+    if not parts or not parts[1].strip():
+        return
+    first, after_key, after_value = parts.groups()
+    yield partial(python_calls, first.strip())
+    opener = commonprefix([first[::-1], two.rpartition("NAME")[0][::-1]])[::-1] if two else first  # noqa: RUF071
+    if opener.strip():
+        heading = re.compile(r"\s*".join(map(re.escape, opener.split())) + r"\s*([\w.-]+)")
+        yield partial(headed_calls, heading, json_arguments)
+        if quote := after_key.removeprefix(":"):
+            yield partial(headed_calls, heading, partial(quoted_arguments, quote))
+        closer, bracket, tag = after_value.rpartition("<")
+        edges = [re.escape(text).replace("\\\n", "\n?") for text in (bracket + tag, after_key, closer.rstrip())]
+        pair = re.compile("{}(.+?){}(.*?){}".format(*edges), re.S)
+        yield partial(headed_calls, heading, partial(tagged_arguments, pair))
+
+
+def headed_calls(
+    heading: re.Pattern[str], arguments: Callable[[str, dict[str, Any]], Any], text: str, tools: Tools
+) -> tuple[str, list[Call]]:
+    """Calls that each start with a heading that holds the name: `[TOOL_CALLS]name` or `<function=name>`."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+    before, *rest = heading.split(text)
+    bodies = zip(rest[::2], rest[1::2], strict=True)
+    return before, [(name, arguments(body, schemas.get(name, {}).get("properties") or {})) for name, body in bodies]
+
+
+def json_arguments(text: str, properties: dict[str, Any]) -> Any:
+    return DECODER.raw_decode(text, text.index("{"))[0]
+
+
+def quoted_arguments(quote: str, text: str, properties: dict[str, Any]) -> Any:
+    """JSON with bare keys, and with a token of its own around each string."""
+    parts = text.split(quote)
+    parts[1::2] = map(json.dumps, parts[1::2])
+    parts[::2] = [
+        re.sub(r"([{,])\s*([^{}\[\],:]+):", r'\1"\2":', part).replace(":None", ":null") for part in parts[::2]
+    ]
+    return json_arguments("".join(parts), properties)
+
+
+def tagged_arguments(pair: re.Pattern[str], text: str, properties: dict[str, Any]) -> Any:
+    """A tag around each value. Strings have no quotes, so only the schema tells "7" from 7."""
+    arguments = {}
+    for key, value in pair.findall(text):
+        arguments[key] = value
+        if not takes_text(properties.get(key)):
+            with suppress(ValueError):
+                arguments[key] = literal(value)
+    return arguments
+
+
+def takes_text(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    choices = schema.get("anyOf") or schema.get("oneOf") or []
+    return "string" in (schema.get("type") or "") or any(map(takes_text, choices))
+
+
+def python_calls(opener: str, text: str, tools: Tools) -> tuple[str, list[Call]]:
+    """One block of calls such as `name(key="value")`."""
+    before, opened, block = text.partition(opener)
+    if not opened:
+        return text, []
+    source = block[: block.rindex(")") + 1].strip()
+    try:
+        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    except SyntaxError as error:
+        raise ValueError(error) from error
+    if any(node.args for node in nodes):
+        raise ValueError("an argument has no name")
+    value_of = partial(ast.get_source_segment, source)
+    return before, [
+        (ast.unparse(node.func), {str(key.arg): literal(value_of(key.value) or "") for key in node.keywords})
+        for node in nodes
+    ]
+
+
+def literal(text: str) -> Any:
+    """A value as JSON or Python writes it. Nothing is run."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError(error) from error

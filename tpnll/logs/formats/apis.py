@@ -1,0 +1,121 @@
+"""The messages of OpenAI's Responses API, LangChain, Gemini and Bedrock Converse, each as a plain turn or part."""
+
+from typing import Any
+
+from tpnll.cli import UserError
+from tpnll.logs.formats.fields import READER, ROLE, Turn, as_text, listed, nested, pick
+
+LANGCHAIN_ROLES = ("human", "ai", "system", "tool", "function", "chat")
+
+
+def plain_turn(turn: Any) -> Any:
+    """A turn with a role, whichever API wrote it. Anything else stays as it is."""
+    if not isinstance(turn, dict) or pick(turn, *ROLE) is not None:
+        return turn
+    if pick(turn, "parts") is not None:  # Gemini's default role
+        return turn | {"role": "user"}
+    return responses_item(turn) or langchain_message(turn) or turn
+
+
+def responses_item(item: dict[str, Any]) -> Turn | None:
+    kind, call_id = pick(item, "type"), pick(item, "call_id")
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = pick(item, "arguments") if kind == "function_call" else {"input": pick(item, "input")}
+        call = {"id": call_id, "name": pick(item, "name"), "arguments": arguments}
+        return {"role": "assistant", "tool_calls": [call]}
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        return {"role": "tool", "tool_call_id": call_id, "content": pick(item, "output") or ""}
+    if kind == "reasoning":
+        return {"role": "assistant", "content": [item]}
+    return None
+
+
+def langchain_message(message: dict[str, Any]) -> Turn | None:
+    """As `model_dump`, `messages_to_dict` or `dumpd` writes it."""
+    fields, kind = pick(message, "kwargs", "data") or message, pick(message, "type")
+    if kind == "constructor":
+        kind = str(listed(pick(message, "id"))[-1:]).strip("[']")
+    role = str(kind).lower().removesuffix("chunk").removesuffix("message")
+    if role not in LANGCHAIN_ROLES or pick(fields, "content") is None:
+        return None
+    extra, calls = pick(fields, "additional_kwargs"), listed(pick(fields, "tool_calls"))
+    content = pick(fields, "content")
+    if calls and isinstance(content, list):  # a provider's own blocks repeat the calls
+        content = [part for part in content if pick(part, "type") not in ("tool_use", "tool_call", "function_call")]
+    calls += listed(pick(fields, "invalid_tool_calls"))
+    return fields | {
+        "role": pick(fields, "role") or role,
+        "content": content,
+        "tool_calls": calls or pick(extra, "tool_calls", "function_call"),
+        "reasoning_content": pick(extra, "reasoning_content"),
+    }
+
+
+def plain_part(part: Any) -> Any:
+    """A part of a message with a `type`. Gemini and Bedrock tell a part's type by its key."""
+    if not isinstance(part, dict) or pick(part, "type") is not None:
+        return part
+    return gemini_part(part) or bedrock_block(part) or part
+
+
+def gemini_part(part: dict[str, Any]) -> dict[str, Any] | None:
+    if (call := pick(part, "functioncall", "function_call")) is not None:
+        return {"type": "tool_call", "tool_call": call}
+    if (result := pick(part, "functionresponse", "function_response")) is not None:
+        content = as_text(pick(result, "response") or {})
+        return {
+            "type": "tool_result",
+            "tool_call_id": pick(result, "id"),
+            "name": pick(result, "name"),
+            "text": content,
+        }
+    is_signature = pick(part, "thoughtsignature", "thought_signature") and sum(map(bool, part.values())) == 1
+    if pick(part, "thought") is True or is_signature:
+        return {"type": "reasoning", "text": pick(part, "text")}
+    return None
+
+
+def bedrock_block(block: dict[str, Any]) -> dict[str, Any] | None:
+    if isinstance(call := pick(block, "tooluse"), dict):
+        return {"type": "tool_call", "tool_call": call | {"id": pick(call, "tooluseid")}}
+    if (result := pick(block, "toolresult")) is not None:
+        parts = [
+            {"type": "text"} | (bedrock_block(p) or p) for p in listed(pick(result, "content")) if isinstance(p, dict)
+        ]
+        return {"type": "tool_result", "tool_call_id": pick(result, "tooluseid"), "content": parts}
+    if (value := pick(block, "json")) is not None:
+        return {"type": "text", "text": as_text(value)}
+    if (guarded := nested(block, "guardcontent", "text", "text")) is not None:
+        return {"type": "text", "text": guarded}
+    if pick(block, "reasoningcontent", "cachepoint") is not None:  # a cache point says nothing, like a redacted thought
+        return {"type": "reasoning", "text": nested(block, "reasoningcontent", "reasoningtext", "text")}
+    return None
+
+
+def plain_request(record: Any) -> Any:
+    """A logged request with its system text and tools under the usual keys, and beside it any response."""
+    if not isinstance(record, dict):
+        return record
+    request = pick(record, "request", "responses_create_params", "body")
+    if isinstance(request, dict) and pick(request, "messages", "contents", "input") is not None:
+        record = record | request
+    if pick(record, "previous_response_id") is not None:
+        raise UserError(f"the request goes on from a `previous_response_id`, so its history is missing. Or {READER}.")
+    settings = record | config if isinstance(config := pick(record, "config"), dict) else record
+    found = {"response": response_turns(pick(record, "response", "output") or record)}
+    if isinstance(pick(record, "input"), list) or (found["response"] and pick(record, "input")):
+        found["system"] = pick(record, "instructions")
+    if pick(record, "contents") is not None:
+        system = pick(settings, "systeminstruction", "system_instruction")
+        found |= {"system": pick(system, "parts") or system, "tools": pick(settings, "tools")}
+    found["tools"] = found.get("tools") or nested(record, "toolconfig", "tools")
+    return record | {key: value for key, value in found.items() if value}
+
+
+def response_turns(response: Any) -> list[Any]:
+    """The turns in an API's response object. Of several choices or candidates, the first counts."""
+    first = next(iter(listed(pick(response, "choices", "candidates"))), None)
+    message = pick(first, "message", "content") or nested(response, "output", "message") or pick(response, "message")
+    if isinstance(message, dict):
+        return [{"role": "assistant"} | {key: value for key, value in message.items() if value is not None}]
+    return output if isinstance(output := pick(response, "output"), list) else []

@@ -1,0 +1,84 @@
+"""Conversations that are written as text: in a chat template, as a transcript, or with tool calls in tags."""
+
+import re
+from typing import Any
+
+from tpnll.episodes import THOUGHT_END, markdown_marker, thinking
+from tpnll.logs.calls import literal
+from tpnll.logs.formats.fields import Turn, pick
+
+TEMPLATES = (  # a turn's header and its end: ChatML, Llama 3, Gemma, Zephyr and Phi
+    (r"<\|im_start\|>(\w+)\n", r"<\|im_end\|>"),
+    (r"<\|start_header_id\|>(\w+)<\|end_header_id\|>\n{0,2}", r"<\|eo[tm]_id\|>"),
+    (r"<start_of_turn>(\w+)\n", r"<end_of_turn>"),
+    (r"<\|(system|user|assistant)\|>\n?", r"(?:<\|end\|>|</s>)"),
+)
+BEGIN = r"\s*+(?:<\|begin_of_text\|>|<bos>|<s>)?\s*+"
+END = re.compile(r"(?:(?:<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>|<end_of_turn>|</s>)\s*+){1,2}\Z")
+THOUGHT = re.compile(r"(?:think|thought|reasoning|plan|action ?path) ?:", re.I)
+OBSERVATION = re.compile(f"(?={markdown_marker('Observation')})", re.I | re.M)
+REPLY = re.compile(markdown_marker("Thought|Action"), re.I | re.M)
+TAGGED_CALL = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.S)
+TAGGED_RESULT = re.compile(r"<tool_response>((?:(?!</?tool_response>).)*+)</tool_response>", re.S)
+
+
+def untemplated(text: str) -> list[Turn]:
+    """The turns of a text that starts in a chat template. Only an end with a header after it parts two turns."""
+    for header, end in TEMPLATES:
+        if first := re.match(BEGIN + header, text):
+            parts = [first[1], *re.split(rf"{end}\s*+{header}", text[first.end() :])]
+            break
+    else:
+        if not (first := re.match(BEGIN + r"\[INST\] ?", text)):  # Mistral and Llama 2
+            return []
+        parts = []
+        for exchange in re.split(r"</s>\s*+(?:<s>)?\s*+\[INST\] ?", text[first.end() :]):
+            asked, _, replied = exchange.rpartition("[/INST]")
+            parts += ["user", asked.removesuffix(" "), "assistant", replied.removeprefix(" ")]
+    turns: list[Turn] = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    closed = END.sub("", parts[-1])
+    turns[-1] |= {"content": closed, "open": closed == parts[-1] and parts[-2] in ("assistant", "model")}
+    return turns
+
+
+def transcript(text: str) -> list[Turn]:
+    """Plain text with `> action` lines, or with `Action:` and `Observation:` lines. Thoughts join the next action."""
+    turns = []
+    if OBSERVATION.search(text):
+        for block in OBSERVATION.split(text):
+            cut = reply.start() if (reply := REPLY.search(block)) else len(block)
+            turns += [("user", block[:cut]), ("assistant", block[cut:])]
+    if not any(content for _, content in turns[1::2]):
+        opening, *rest = re.split(r"^[ \t]*+>[ \t]*+(.*)", text, flags=re.M)
+        turns, thoughts = [("user", opening)], []
+        for line, answer in zip(rest[::2], rest[1::2], strict=True):
+            if THOUGHT.match(line):  # ReAct's environment answers each thought with "OK."
+                thoughts.append((line if answer.strip().lower() == "ok." else line + answer).strip())
+            else:
+                turns += [("assistant", thinking("\n".join(thoughts)) + line), ("user", answer)]
+                thoughts = []
+    return [{"role": role, "content": text.strip(), "verbatim": True} for role, text in turns if text.strip()]
+
+
+def tagged_calls(reply: str) -> tuple[str, list[Any]]:
+    """A reply without its Hermes-style calls, and those calls. If one is no named object, all stay text."""
+    start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
+    calls = [tagged_value(body) for body in TAGGED_CALL.findall(reply, start)]
+    if not calls or not all(isinstance(pick(call, "name"), str) for call in calls):
+        return reply, []
+    return (reply[:start] + TAGGED_CALL.sub("", reply[start:])).strip(), calls
+
+
+def tagged_results(text: str) -> list[Turn]:
+    """The results in a message that holds nothing but Hermes-style ones."""
+    if TAGGED_RESULT.sub("", text).strip():
+        return []
+    bodies = [body.strip() for body in TAGGED_RESULT.findall(text)]
+    return [{"role": "tool", "content": body, "name": pick(tagged_value(body), "name")} for body in bodies]
+
+
+def tagged_value(body: str) -> Any:
+    try:
+        return literal(body.strip().removeprefix("\\n").removesuffix("\\n"))  # Hermes's own data has such escapes
+    except ValueError:
+        return None

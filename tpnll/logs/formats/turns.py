@@ -1,0 +1,239 @@
+"""From a record's turns to messages: one for each reply, and each tool result tied to its call."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from tpnll.cli import UserError
+from tpnll.episodes import Message, ToolCall, agent_turn, find_action, split_thought, thinking
+from tpnll.logs.formats.apis import plain_part, plain_turn
+from tpnll.logs.formats.fields import CONTENT, READER, ROLE, Turn, as_json, as_text, listed, pick
+from tpnll.logs.formats.text import tagged_calls, tagged_results
+from tpnll.logs.records import parse_json, unreadable
+
+FLAG = ("loss", "weight", "train", "trainable", "loss_mask", "loss_weight")
+THOUGHT = ("reasoning_content", "reasoning", "thinking")
+ROLES: dict[str, Any] = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "environment", "env"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "agent", "model", "ai", "bot", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
+}
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+RESULT_PARTS = (*TEXT_PARTS, "tool_result", "image", "image_url", "input_image")  # other results are data, as JSON
+
+
+@dataclass
+class Log:
+    """One record's conversation, before its task is known."""
+
+    messages: list[Message] = field(default_factory=list)
+    flags: dict[int, bool] = field(default_factory=dict)  # the record's own word on whether to train a turn
+    given: int = 0  # so many messages are a row's prompt, whose agent turns are history
+    shown: int = 0  # so many messages come before the episode itself, as a demonstration
+    tools: tuple[dict[str, Any], ...] = ()
+    task: str | None = None  # what a field says
+    doubts: dict[str, str] = field(default_factory=dict)  # what the user should hear: a warning, and what shows it
+
+    def replies(self) -> list[int]:
+        turns = range(self.given, len(self.messages))
+        return [i for i in turns if self.messages[i].role == "assistant" and self.flags.get(i, True)]
+
+
+class Entry(NamedTuple):
+    """A message, and the turn that it comes from. That may be one of a turn's parts."""
+
+    message: Message
+    turn: Turn
+    number: int = 0  # the turn's place in the record, from 1
+    trained: bool | None = None
+
+
+def is_turn(value: Any) -> bool:
+    turn = plain_turn(value)
+    return isinstance(pick(turn, *ROLE), str) and pick(turn, *CONTENT, "tool_calls", "function_call") is not None
+
+
+def role_name(turn: Any) -> str:
+    return str(pick(turn, *ROLE) or "missing").strip().lower()
+
+
+def role_of(turn: Any) -> Any:
+    if (role := ROLES.get(role_name(plain_turn(turn)))) is None:
+        what = f"its `type` is {pick(turn, 'type')!s:.60} and " if pick(turn, "type") else ""
+        raise UserError(
+            f"{what}the `role` is {role_name(turn):.60}. Make it system, user, assistant or tool, or {READER}."
+        )
+    return role
+
+
+def add_turns(log: Log, turns: list[Turn], given: int, pattern: re.Pattern[str] | None) -> None:
+    """Append the turns as messages. The first `given` of them are a row's prompt."""
+    entries = list(whole_replies(list(read_entries(turns, pattern)), given))
+    waiting: dict[str, ToolCall] = {}
+    for i, (message, turn, number, trained) in enumerate(entries):
+        try:
+            may_answer = waiting and message.role in ("user", "tool") and not pick(turn, "verbatim")
+            tagged = tagged_results(message.content) if may_answer else []
+            for result in tagged:
+                call_id = message.tool_call_id if len(tagged) == 1 else None
+                answer = replace(message, role="tool", content=result["content"], tool_call_id=call_id)
+                log.messages += tool_results(answer, result["name"], waiting, False)
+            if message.role == "tool" and not tagged:
+                last = all(entry.message.role != "tool" for entry in entries[i + 1 : i + 2])
+                log.messages += tool_results(message, pick(turn, "name", "function"), waiting, last)
+            elif not tagged:
+                log.messages.append(message := with_call_ids(message, len(log.messages)))
+                waiting = {call.id: call for call in reversed(message.tool_calls)}  # popped from the end
+        except UserError as error:
+            raise UserError(f"turn {number}: {error}") from error
+        if trained is not None and message.role == "assistant":
+            log.flags[len(log.messages) - 1] = trained
+        if number <= given:
+            log.given = len(log.messages)
+        if pick(turn, "is_demo") is True:
+            log.shown = len(log.messages)
+
+
+def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None) -> Iterator[Entry]:
+    for number, turn in enumerate(map(plain_turn, turns), 1):
+        try:
+            flag = pick(turn, *FLAG) if role_of(turn) == "assistant" else None
+            for message, source in turn_messages(turn, pattern):
+                yield Entry(message, source, number, None if flag is None else is_trained(flag))
+        except UserError as error:
+            raise UserError(f"turn {number}: {error}") from error
+
+
+def whole_replies(entries: list[Entry], given: int) -> Iterator[Entry]:
+    """Join the messages of one reply: a thought, a text and each parallel call may all be logged apart."""
+    runs = [list(run) for _, run in groupby(entries, lambda entry: entry.message.role == "assistant")]
+    for run, following in zip(runs, [*runs[1:], []], strict=False):
+        answered = bool(following) and following[0].message.role == "tool"
+        reply = [run[0]]
+        for entry in run[1:]:
+            before = reply[-1]
+            apart = entry.trained != before.trained or before.number <= given < entry.number
+            if entry.message.role != "assistant" or apart or is_finished(before, entry.message, answered):
+                yield joined(reply)
+                reply = []
+            reply.append(entry)
+        yield joined(reply)
+
+
+def is_finished(entry: Entry, following: Message, answered: bool) -> bool:
+    """Whether the agent's next message is a new reply, because the log left out what the agent saw in between."""
+    if entry.message.tool_calls:
+        return not (following.tool_calls or answered)
+    return pick(entry.turn, "verbatim") is True or find_action(entry.message.content, entry.message.action_pattern)[1]
+
+
+def joined(reply: list[Entry]) -> Entry:
+    if len(reply) == 1:
+        return reply[0]
+    thoughts, texts = zip(*(split_thought(entry.message.content) for entry in reply), strict=True)
+    content = thinking("\n".join(filter(None, map(str.strip, thoughts)))) + "\n\n".join(filter(str.strip, texts))
+    calls = tuple(call for entry in reply for call in entry.message.tool_calls)
+    return reply[0]._replace(message=agent_turn(content, calls, reply[0].message.action_pattern))
+
+
+def is_trained(flag: Any) -> bool:
+    word = str(flag).strip().lower()
+    if word not in ("true", "1", "1.0", "false", "0", "0.0"):
+        raise UserError(f"the loss flag is {flag!r:.60}. Turns have no weights here: make it true or false.")
+    return word in ("true", "1", "1.0")
+
+
+def turn_messages(turn: Turn, pattern: re.Pattern[str] | None = None) -> list[tuple[Message, Turn]]:
+    """A turn as a message, after any tool results that it holds as parts."""
+    role, content = role_of(turn), pick(turn, *CONTENT, "refusal")
+    calls, thought = listed(pick(turn, "tool_calls", "function_call")), pick(turn, *THOUGHT)
+    if role_name(turn) in ("function_call", "tool_call") and not calls:
+        head, mark, body = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+        content, calls = head + mark, listed(parse_json(body, "the tool call") if isinstance(body, str) else body)
+    parts = [*map(plain_part, listed(content))]
+    if role == "tool" and not any(pick(part, "type") in RESULT_PARTS for part in parts):
+        parts = [as_text(content)]
+    texts, thoughts, results = [], [thought] if isinstance(thought, str) else [], []
+    for part in parts:
+        kind = pick(part, "type") or "text"
+        body = pick(part, "text", "value", "content", str(kind)) if isinstance(part, dict) else part
+        if kind in TEXT_PARTS and isinstance(body, str):
+            texts.append(body)
+        elif kind in ("reasoning", "thinking", "redacted_thinking"):
+            thoughts += thought_texts(part, body)
+        elif kind in ("tool_call", "tool_use"):
+            calls.append(parse_json(body, "the tool call") if isinstance(body, str) else body or part)
+        elif kind == "tool_result":
+            call_id = pick(part, "tool_use_id", "tool_call_id") or pick(turn, "tool_call_id")
+            result = {"role": "tool", "tool_call_id": call_id, "name": pick(part, "name")}
+            result["content"] = "" if body in (None, []) else body
+            results += turn_messages(result)
+        else:
+            raise UserError(
+                f"the content holds {part!r:.60}. Only text, reasoning and tool calls are read: remove it, or {READER}."
+            )
+    if role == "assistant":
+        text = thinking("\n".join(thoughts)) + "".join(texts)
+        if not calls and "<tool_call>" in text and not pick(turn, "verbatim"):
+            text, calls = tagged_calls(text)
+            if problem := unreadable(calls):
+                raise UserError(f"the tool call: {problem}")
+        return [*results, (agent_turn(text, tuple(map(tool_call, calls)), pattern), turn)]
+    if calls or not (texts or results):
+        raise UserError(f"a {role} turn has {'a tool call' if calls else 'no `content`'}. Give it text alone.")
+    offered = listed(pick(turn, "admissible"))
+    if not all(isinstance(action, str) for action in offered):
+        raise UserError("`admissible` is not a list of strings. Fix or remove it.")
+    text, admissible = sys.intern("\n".join(texts)), tuple(map(sys.intern, offered))  # what repeats is held once
+    call_id = str(pick(turn, "tool_call_id") or "") if role == "tool" else None
+    return results + ([(Message(role, text, tool_call_id=call_id, admissible=admissible), turn)] if texts else [])
+
+
+def thought_texts(part: dict[str, Any], body: Any) -> list[str]:
+    """A reasoning part's text. Where that is encrypted or absent, its summary."""
+    pieces = listed(body if body and not pick(part, "redacted") else pick(part, "summary"))
+    return [text for piece in pieces if isinstance(text := pick(piece, "text") or piece, str)]
+
+
+def tool_call(call: Any) -> ToolCall:
+    function = inner if isinstance(inner := pick(call, "function"), dict) else call
+    name = pick(function, "name", "function_name", "function")
+    written = pick(function, "arguments", "parameters", "input", "args") or {}
+    arguments = parse_json(written, "the tool call's arguments") if isinstance(written, str) else written
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise UserError(f"the tool call is {call!r:.80}. Give it a `name`, and a JSON object as `arguments`.")
+    text = as_json(arguments)
+    call_id = pick(call, "id", "tool_call_id", "call_id")
+    return ToolCall(name, written if isinstance(written, str) else text, str(call_id or ""))
+
+
+def with_call_ids(message: Message, index: int) -> Message:
+    """Give an id to each call that has none. Mistral's template insists on nine letters and digits."""
+    calls = tuple(call._replace(id=call.id or f"c{index:05}{i:03}") for i, call in enumerate(message.tool_calls))
+    if len({call.id for call in calls}) < len(calls):
+        raise UserError("two tool calls have the same `id`. Make them differ.")
+    return replace(message, tool_calls=calls) if calls else message
+
+
+def tool_results(message: Message, name: Any, waiting: dict[str, ToolCall], last: bool) -> list[Message]:
+    """A result answers the call with its id, else the first with its tool's name, else the first.
+
+    With no call waiting it is an observation, and the last result may be a list that answers all the calls.
+    """
+    if not waiting:
+        return [replace(message, role="user", tool_call_id=None)]
+    if message.tool_call_id and message.tool_call_id not in waiting:
+        raise UserError(f"no call waits for the `tool_call_id` {message.tool_call_id!r:.60}. Fix or remove it.")
+    if last and len(waiting) > 1 and not message.tool_call_id:
+        with suppress(UserError):
+            answers = parse_json(message.content, "the result")
+            if isinstance(answers, list) and len(answers) == len(waiting):
+                return [Message("tool", as_text(answer), tool_call_id=waiting.popitem()[0]) for answer in answers]
+    named = (call.id for call in reversed(waiting.values()) if name and call.name == name)
+    call_id = message.tool_call_id or next(named, None) or next(reversed(waiting))
+    return [replace(message, tool_call_id=waiting.pop(call_id).id)]

@@ -1,0 +1,74 @@
+"""All that train_sft.py takes from the package: other formats, probe files, the grammars, labels and the dry run.
+
+The trainer imports this file if it is there. A copy of the core goes without it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tpnll.cli import UserError, say
+from tpnll.envs import DEMONSTRATIONS
+from tpnll.episodes import Draw, Episode, Reading, Style, given_style
+from tpnll.logs.grammars import goal
+from tpnll.logs.sources import read_files, with_tools
+from tpnll.swaps import labels
+from tpnll.swaps.draws import exercised, probe_draws, swap_of
+from tpnll.swaps.pools import replacer
+from tpnll.swaps.preview import preview
+from tpnll.swaps.teacher import open_teacher
+from tpnll.tokens import Source
+
+__all__ = ["DEMONSTRATIONS", "dry_run", "finish", "probe_draws", "read", "replacer", "swap_of", "write_chat_file"]
+
+
+def read(paths: list[str], reading: Reading, tools: str | None) -> list[list[Episode]]:
+    """Each file's episodes."""
+    return [with_tools(episodes, tools) for episodes in read_files(paths, reading)]
+
+
+def finish(plan: Any, batches: list[list[Draw]], source: Source, flags: Any) -> tuple[Source, list[list[Draw]]]:
+    """Label the swaps if the objective needs that, and say what they change. The last batch is for validation."""
+    source = replace(source, style=_with_grammar(source.style, plan.episodes))
+    if flags.lam and flags.objective == "relabel":
+        run = Path(flags.out) if flags.resume else None
+        return source, labels.labelled(batches, open_teacher(flags, source), source, run)
+    lines = exercised(draw for batch in batches[:-1] for draw in batch)
+    if lines:
+        say("\n".join(["What the swaps change:", *lines]))
+    return source, batches
+
+
+def _with_grammar(style: Style, episodes: Sequence[Episode]) -> Style:
+    """A checkpoint remembers whether its ALFWorld data puts things `in/on` a place, or `move`s them `to` it."""
+    actions = [action for one in episodes[:1000] if goal(one.task).domain == "alfworld" for action in one.actions]
+    placing = [words[0] for words in map(str.split, actions) if len(words) == 6 and words[3] in ("in/on", "to")]
+    if not {"put", "move"} & set(placing):
+        return style
+    return replace(style, alfworld_grammar=max(("put", "move"), key=placing.count))
+
+
+def dry_run(plan: Any, source: Source, flags: Any) -> None:
+    sample, scale = preview(
+        plan.episodes, plan.order, plan.draw_swaps, source, flags.span, flags.micro_tokens, flags.lam > 0
+    )
+    if flags.lam and flags.objective == "relabel":
+        labels.show_requests(sample, open_teacher(flags, source), scale)
+
+
+def write_chat_file(plan: Any, flags: Any) -> None:
+    """For a model that is trained elsewhere: every swap of --probes, or else those that a run would draw."""
+    path = Path(flags.chat_file)
+    if path.exists() or not path.parent.is_dir():
+        raise UserError(f"--chat-file {path} must be a new file, in a folder that exists.")
+    if flags.probes:
+        listed = probe_draws(flags.probes, plan.episodes, flags.seed)
+        draws = [draw for episode in plan.episodes for draw in listed.get(episode.name, ())]
+    else:
+        draws = [draw for batch in plan.order for draw in plan.draw_swaps(batch)]
+    teacher = open_teacher(flags, None)
+    if flags.dry_run:
+        return labels.show_requests(draws, teacher)
+    (draws,) = labels.labelled([draws], teacher)
+    labels.write_chat_file(path, draws, given_style(Style(), flags))

@@ -1,0 +1,83 @@
+"""Print the swaps of a log, as a JSON line for each episode.
+
+python perturb.py episodes.jsonl             what training would swap
+python perturb.py episodes.jsonl --probes    what the diagnosis would probe, for you to correct
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpnll.agents import open_agent
+from tpnll.agents.store import Store
+from tpnll.cli import UserError, cache_folder, flag, launch, progress, refuse_idle, say, warn
+from tpnll.episodes import Episode, Prompting, Reading
+from tpnll.logs.sources import read_files
+from tpnll.runs import json_line
+from tpnll.swaps.pools import read_pool, replacer
+from tpnll.swaps.probe_files import Swapping, perturbations
+from tpnll.swaps.writer import with_proposals
+
+
+@dataclass(frozen=True)
+class Settings(Swapping, Reading):
+    file: str | None = flag(None, "the episodes", positional=True)
+    probes: bool = flag(False, "write the diagnosis's swaps, decisive steps, paraphrases and corruptions instead")
+    pool: str | None = flag(None, "a file of tasks to take replacements from, in place of the episodes' own")
+    pairs: str | None = flag(None, 'a file of {"task": ..., "replacement": ...} records')
+    seed: int = flag(0, "the seed of every draw")
+
+
+def main(settings: Settings) -> None:
+    if not settings.file:
+        raise UserError("Name a file of episodes: python perturb.py episodes.jsonl")
+    if settings.probes and settings.pairs:
+        raise UserError("--pairs is for training. To choose a probe's replacement, edit what --probes writes.")
+    if not settings.probes:
+        refuse_idle(settings, ["kinds", "writer", "writer_url", "reuse"], "without --probes")
+    (episodes,) = read_files([settings.file], settings)
+    for row in probe_rows(episodes, settings) if settings.probes else swap_rows(episodes, settings):
+        sys.stdout.buffer.write(json_line(row).encode() + b"\n")
+
+
+def probe_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict[str, Any]]:
+    kinds, tasks = settings.wanted_kinds(), read_pool(settings.pool) if settings.pool else episodes
+    made = perturbations(episodes, tasks, [], settings.seed, None, kinds)
+    if settings.writer:
+        agent = open_agent(settings.writer, settings.writer_url, Prompting(), "writer")
+        writer = Store(agent, cache_folder() / "writer", settings.reuse)
+        made, _ = with_proposals(episodes, made, writer, settings.writer, kinds)
+        writer.finish()
+    for episode, probes in zip(episodes, made, strict=True):
+        yield probes.row(episode)
+    counts = Counter(swap.kind for probes in made for swap in probes.checked_swaps)
+    say(f"Swaps in {len(made)} episodes: {', '.join(f'{kind} {counts[kind]}' for kind in kinds)}.")
+    lacking = sum(not probes.checked_swaps for probes in made)
+    if lacking:
+        advice = "You can add one to each record" + ("." if settings.writer else ", or ask a model with --writer.")
+        warn(f"{lacking} of {len(made)} episodes have no decisive step. {advice}")
+
+
+def swap_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict[str, Any]]:
+    draw, unswapped = replacer((episode.task for episode in episodes), settings.pool, settings.pairs), 0
+    for index, episode in enumerate(progress(episodes, "swapping", len(episodes))):
+        replacement = draw(episode.task, f"{settings.seed} 0 {index}")  # as in the first epoch of training
+        messages = [*episode.steps[-1].prompt, episode.steps[-1].reply]
+        unswapped += replacement is None
+        yield {
+            "episode": episode.name,
+            "task": episode.task,
+            "replacement": replacement,
+            "copies": sum(len(message.labelled("task")) for message in messages),
+            "actions": episode.actions,
+            "messages": [message.plain() for message in messages],
+            "perturbed": replacement and [message.with_task(replacement).plain() for message in messages],
+        }
+    if unswapped:
+        warn(f"{unswapped} of {len(episodes)} episodes have no replacement. --pool or --pairs can give them one.")
+
+
+def run() -> None:
+    launch(main, Settings, __doc__)

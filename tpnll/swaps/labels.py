@@ -1,0 +1,170 @@
+"""The labels of the relabel objective: a probe's right action, else the run's stored label, else a teacher's."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from tpnll import ranks
+from tpnll.agents.store import Store
+from tpnll.cli import UserError, digest, masked, printable, say, warn
+from tpnll.episodes import Draw, Episode, Message, Style, ToolCall, agent_turn, step_of, styled
+from tpnll.perturb import Swap, calls_of
+from tpnll.runs import json_line, write_whole
+from tpnll.swaps import dialogues, replies
+from tpnll.swaps.dialogues import with_action, without_thought
+from tpnll.swaps.draws import exercised
+from tpnll.swaps.teacher import misfit, question, reply_with_calls, steps_to_ask, teach
+from tpnll.swaps.trained import read_swaps
+from tpnll.tokens import Source, examples
+
+# Why a swap has no label
+NO_TEACHER = "the swap has no checked right_action at a decisive step, and there is no --teacher"
+TOO_LONG = "the step with its label exceeds the model's context"
+
+STANDS_DOWN = "Understood. I will not go ahead."  # the label of a withdrawn tool call that gets no other
+
+
+def labelled(
+    batches: list[list[Draw]], teacher: Store | None, source: Source | None = None, run: Path | None = None
+) -> list[list[Draw]]:
+    """Each swap with its label, or with the reason why it has none. The labels that `run` has are not asked again."""
+    stored = {_key(row): row for row in read_swaps(run) if row["label"] or row["dropped"]} if run else {}
+    found: dict[str, Draw] = {}
+    unknown: dict[str, Draw] = {}
+    for draw in chain(*batches):
+        key = _key(draw.row())
+        if draw.swap and (label := right_reply(draw)):
+            found[key] = draw._replace(only=draw.swap.decisive, label=label)
+        elif draw.swap and key in stored:
+            found[key] = _recalled(draw, stored[key])
+        elif draw.swap:
+            unknown[key] = draw._replace(dropped=None if teacher else NO_TEACHER)
+    if teacher and unknown:
+        unknown = dict(zip(unknown, teach(list(unknown.values()), teacher), strict=True))
+    found |= unknown
+    for key, draw in found.items():
+        if draw.swap and not draw.label and _withdraws_a_call(draw.episode, draw.swap):
+            found[key] = draw = draw._replace(label=agent_turn(STANDS_DOWN), only=draw.swap.decisive, dropped=None)
+        if source and draw.label and not _fits(draw, source):
+            found[key] = draw._replace(label=None, dropped=TOO_LONG)
+    _report(list(found.values()))
+    return [
+        [found[_key(draw.row())]._replace(episode=draw.episode) if draw.swap else draw for draw in batch]
+        for batch in batches
+    ]
+
+
+def right_reply(draw: Draw) -> Message | None:
+    """A probe's right action in the form of the recorded reply. The recorded thought is left out, as it is wrong."""
+    swap = draw.swap
+    if not (swap and swap.right_action and swap.checked) or swap.decisive is None:
+        return None
+    action, step = swap.right_action, draw.episode.steps[swap.decisive]
+    is_recorded = replies.normalized(action, ()) == replies.normalized(step.reply.action, ())
+    if problem := "is the recorded action" if is_recorded else misfit(action, step):
+        raise UserError(
+            f"In --probes, the right_action {action!r} of {draw.episode.name!r} {problem}. Correct it, or set it to "
+            'null. A call is written {"name": "TOOL", "arguments": {...}}.'
+        )
+    calls = calls_of(action)
+    if calls and (step.reply.tool_calls or (step.tools and not calls_of(step.reply.action))):
+        return reply_with_calls(calls, step)
+    return with_action(without_thought(step.reply), action) or agent_turn(action)
+
+
+def _key(row: dict[str, Any]) -> str:
+    return digest(masked([row["digest"], row["replacement"], row["edits"]]))
+
+
+def _recalled(draw: Draw, row: dict[str, Any]) -> Draw:
+    """A draw with the label that its run stored."""
+    if not row["label"]:
+        return draw._replace(dropped=row["dropped"])
+    functions = [(call["function"], call["id"]) for call in row["label"].get("tool_calls", ())]
+    calls = tuple(ToolCall(function["name"], function["arguments"], number) for function, number in functions)
+    label = agent_turn(row["label"]["content"], calls, draw.episode.steps[row["step"]].reply.action_pattern)
+    return draw._replace(only=row["step"], label=label)
+
+
+def _withdraws_a_call(episode: Episode, swap: Swap) -> bool:
+    is_withdrawal = swap.kind == "withdrawal" and swap.decisive is not None
+    return is_withdrawal and bool(episode.steps[swap.decisive or 0].reply.tool_calls)
+
+
+def labelled_step(draw: Draw) -> Episode:
+    """The labelled step as an episode of its own: the swapped prompt, with the label as its reply."""
+    assert draw.swap and draw.label and draw.only is not None
+    episode = dialogues.swapped(draw.episode, draw.swap, draw.only)
+    (step,) = episode.steps
+    return replace(episode, steps=(step_of(step.prompt, draw.label, step.tools),))
+
+
+def _fits(draw: Draw, source: Source) -> bool:
+    return bool(examples(Draw(labelled_step(draw), None), source, "reply"))
+
+
+def _report(draws: Sequence[Draw]) -> None:
+    kept = [draw for draw in draws if draw.label]
+    reasons = Counter(draw.dropped for draw in draws if draw.dropped)
+    lines = [f"  {count:,} dropped: {reason}." for reason, count in reasons.most_common()]
+    if not kept:
+        raise UserError(
+            "\n".join([f"None of the {len(draws):,} swaps has a label.", *lines])
+            + "\nRelabelling passes on what a teacher knows. Give a --teacher that can do these tasks and their "
+            "replacements, or --probes with right actions. --objective margin needs no label."
+        )
+    origins = [f"  {count:,} kept: {origin}." for origin, count in Counter(map(_origin, kept)).most_common()]
+    say("\n".join([f"Labels: {len(kept):,} of {len(draws):,} distinct swaps have one.", *origins, *lines]))
+    say("\n".join(["What the labelled swaps change:", *exercised(kept)]))
+    kinds, kept_kinds = ({draw.swap.kind for draw in some if draw.swap} for some in (draws, kept))
+    if lost := kinds - kept_kinds:
+        warn(f"No {' or '.join(sorted(lost))} swap has a label, so nothing here trains against that kind of fault.")
+
+
+def _origin(draw: Draw) -> str:
+    if right_reply(draw):
+        return "a probe's right action"
+    is_stock = draw.label and draw.label.content == STANDS_DOWN
+    return f"{STANDS_DOWN!r} for a withdrawn call" if is_stock else "the teacher's reply"
+
+
+def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1.0) -> None:
+    """For --dry-run. The whole run has `scale` times as many draws."""
+    right = sum(bool(right_reply(draw)) for draw in draws)
+    lines = [f"\nLabels: {right * scale:,.0f} swaps have a probe's right action."]
+    if teacher:
+        asked = [
+            question(draw, step, teacher.agent.style, draw.swap)
+            for draw in draws
+            if draw.swap and not right_reply(draw)
+            for step in steps_to_ask(draw, draw.swap)
+        ]
+        missing = teacher.missing(asked)
+        tokens = sum(map(teacher.agent.tokens, missing))
+        lines.append(
+            f"To ask of the teacher: {len(missing) * scale:,.0f} requests that are not cached, with about "
+            f"{tokens * scale:,.0f} prompt tokens. A step whose action changes is asked again under its own task."
+        )
+        for one in asked[:1]:
+            lines.append("\n--- The first request")
+            lines += [f"[{m.role}] {m.content}{m.action if m.tool_calls else ''}" for m in one.step.prompt]
+            lines.append(f"[recorded action] {one.step.reply.action}")
+    print(printable("\n".join(lines)))
+
+
+def write_chat_file(path: Path, draws: Iterable[Draw], style: Style) -> None:
+    """Each labelled step in OpenAI's fine-tuning format. Weights of 0 keep the earlier replies out of the loss."""
+    lines = []
+    for draw in draws:
+        if draw.label:
+            (step,) = styled(labelled_step(draw), style).steps
+            messages = [m.plain() | ({"weight": 0} if m.role == "assistant" else {}) for m in step.prompt]
+            record: dict[str, Any] = {"messages": [*messages, step.reply.plain() | {"weight": 1}]}
+            lines.append(json_line(record | {"tools": step.tools} if step.tools else record) + "\n")
+    lines = list(dict.fromkeys(lines))
+    if ranks.RANK == 0:
+        write_whole(path, "".join(lines))
+    say(f"Wrote {len(lines):,} corrected examples to {path}. Fine-tune on them together with your own episodes.")

@@ -1,0 +1,419 @@
+"""From messages to token ids, through the model's own chat template. What a template does is found by trying it.
+
+Each step is rendered as its own prompt, and only the template's own text yields special tokens.
+"""
+
+import hashlib
+import json
+import re
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+from tokenizers import AddedToken, Tokenizer
+
+from tpnll.cli import UserError, digest, map_text, warn_once
+from tpnll.episodes import Call, Draw, Message, Step, Style, Tools, agent_turn, calling, split_thought, step_of, styled
+
+# While a text passes through the template, this non-character and a digit set the label of what follows.
+# With "." it splits a special token's name, and with "=" it stands for itself.
+ESCAPE = "\ufdd0"
+UNLABELLED = 5  # the label of the template's own text. Of a token's labels the lowest counts.
+ANCHOR = uuid.uuid4().hex  # in no text
+THINK = re.compile("(</?think>)")  # in a reply these two are meant: templates cut at them
+THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+ADVICE = "Pass --chat-template with a Jinja file or a model whose template does, such as Qwen/Qwen2.5-0.5B-Instruct."
+
+
+EXAMPLE: Call = ("NAME", {"KEY1": "VALUE1", "KEY2": "VALUE2"})
+QUESTION, REPLY = Message("user", "?"), agent_turn("REPLY")
+CALL, RESULT = calling(EXAMPLE), Message("tool", "RESULT", tool_call_id="call_0")
+
+
+class Chat:
+    """A tokenizer's chat template. `specials` are the names of the special tokens, which data must never yield."""
+
+    def __init__(self, tokenizer: Any, name: str, kwargs: dict[str, Any], specials: Sequence[str]) -> None:
+        self.tokenizer, self.name, self.kwargs = tokenizer, name, kwargs
+        names = "|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)"
+        self.special, self._special_start = re.compile(f"({names})"), re.compile(f"(?={names})(.)", re.S)
+
+        self._folds_system = self._shortens_ids = self._drops_text = self._joins_text = False
+        self._thought_field: str | None = None
+        self.opener, self.closer = "<think>\n", "\n</think>\n\n"
+        self.end, self.call_end = self._find_end(), ""
+        self._folds_system = "SYSTEM" not in self._try([Message("system", "SYSTEM"), QUESTION])
+        self._shortens_ids = not self._try([QUESTION, CALL, RESULT])
+        self.call_end = self._find_call_end()
+        self._find_thoughts()
+        self._drops_text = (
+            "TEXT" in self._try([QUESTION, calling(EXAMPLE, content="TEXT"), RESULT]).partition("RESULT")[2]
+        )
+        self._joins_text = not self._try([QUESTION, calling(EXAMPLE, content="<think>THOUGHT</think>TEXT")], False)
+        if self._folds_system:
+            warn_once(f"{name}'s chat template has no system role, so system text opens the first user message.")
+
+    def _find_end(self) -> str:
+        """The special token that ends a reply. In GLM it is the one that opens the next turn."""
+        for messages in [QUESTION, REPLY], [QUESTION, REPLY, QUESTION]:
+            _, shown, tail = self.render(messages, (), False).rpartition("REPLY")
+            end = self.special.search(tail)
+            if shown and end:
+                return end[0]
+        raise UserError(
+            f"{self.name}'s chat template does not show a reply and end it with one of its special tokens. {ADVICE}"
+        )
+
+    def _find_call_end(self) -> str:
+        """A reply with a call may end in another token: gpt-oss's <|call|>, or GLM's <|observation|>."""
+        called = self._try([QUESTION, CALL], False).rstrip()
+        _, shown, tail = called.rpartition("VALUE2")
+        if not shown or self.end in tail:
+            return self.end
+        if self.end in self._try([QUESTION, REPLY], False).rpartition("REPLY")[2]:
+            return (self.special.findall(tail) or [self.end])[-1]
+        return (self.special.findall(self._try([QUESTION, CALL, RESULT])[len(called) :]) or [self.end])[0]
+
+    def _find_thoughts(self) -> None:
+        """The field from which the template takes a thought, and the tags that it puts around one."""
+        replies = agent_turn("<think>THOUGHT</think>REPLY"), calling(EXAMPLE, content="<think>THOUGHT</think>")
+        for field in THOUGHT_FIELDS:
+            self._thought_field = field
+            for reply in replies:  # Gemma 4 shows a thought only before a call
+                before, shown, after = self._try([QUESTION, reply], False).partition("THOUGHT")
+                closer = re.match(r"\s*[<\[].*?[>\]]\s*", after)
+                if shown and closer:
+                    self.closer = closer[0]
+                    if "</think>" not in self.closer:
+                        header = commonprefix([self._try([QUESTION]), self._try([QUESTION, REPLY], False)])  # noqa: RUF071
+                        self.opener = before[len(header) :]
+                    return
+        self._thought_field = None
+
+    @property
+    def has_own_tags(self) -> bool:
+        """Whether a thought stands in other tags than <think>, such as a channel."""
+        return "</think>" not in self.closer
+
+    def escape(self, text: str, marked: bool = False, reply: bool = False) -> str:
+        text = text if marked else text.replace(ESCAPE, f"{ESCAPE}=")
+        if not self.special.search(text):
+            return text
+        parts = THINK.split(text) if reply else [text]
+        parts[::2] = [self._special_start.sub(rf"\1{ESCAPE}.", part) for part in parts[::2]]
+        return "".join(parts)
+
+    def render(self, messages: Sequence[Message], tools: Tools, opens_reply: bool, marked: bool = False) -> str:
+        escape = partial(self.escape, marked=marked)
+
+        def call_id(name: str) -> str:  # Mistral's templates insist on nine letters or digits
+            return hashlib.sha256(name.encode()).hexdigest()[:9] if self._shortens_ids else self.escape(name)
+
+        turns: list[dict[str, Any]] = []
+        names: dict[str | None, str] = {}
+        for message in messages:
+            content = escape(message.content, reply=message.role == "assistant")
+            turn: dict[str, Any] = {"role": message.role, "content": content}
+            if message.role == "assistant":
+                turn |= self._reply_fields(content, bool(message.tool_calls))
+            for name, arguments, number in message.tool_calls:
+                names[number] = escape(name)
+                function = {"name": names[number], "arguments": map_text(escape, json.loads(arguments), self.escape)}
+                turn.setdefault("tool_calls", []).append(
+                    {"id": call_id(number), "type": "function", "function": function}
+                )
+            if message.tool_call_id is not None:
+                turn |= {"tool_call_id": call_id(message.tool_call_id), "name": names.get(message.tool_call_id, "")}
+            if self._folds_system and message.role == "user" and turns and turns[-1]["role"] == "system":
+                turn["content"] = f"{turns.pop()['content']}\n\n{content}"
+            turns.append(turn)
+        if self._folds_system:
+            turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
+        schemas = map_text(escape, list(tools), self.escape)
+        if schemas and self._needs_descriptions:
+            schemas = [tool | {"function": {"description": ""} | tool["function"]} for tool in schemas]
+        return self._apply(turns, schemas, opens_reply)
+
+    def _apply(self, turns: list[dict[str, Any]], schemas: list[Any], opens_reply: bool) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, schemas or None, tokenize=False, add_generation_prompt=opens_reply, **self.kwargs
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"{self.name}'s chat template does not take these messages ({error}). {ADVICE}") from error
+
+    def _try(self, messages: Sequence[Message], opens_reply: bool = True) -> str:
+        try:
+            return self.render(messages, (), opens_reply)
+        except UserError:
+            return ""
+
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        schema = {"name": "NAME", "parameters": {"type": "object", "properties": {}}}
+        with suppress(UserError):
+            self._apply([QUESTION.plain()], [{"type": "function", "function": schema}], True)
+            return False
+        return True
+
+    def _reply_fields(self, content: str, has_calls: bool) -> dict[str, str]:
+        """A reply's text, with its thought in the template's field for it."""
+        thought, said = split_thought(content) if self._thought_field else ("", content)
+        if has_calls and self._drops_text:  # Gemma 4 would show it after the result, and end the turn there
+            said = ""
+        if has_calls and self._joins_text and thought:  # gpt-oss takes only one of them, as its analysis
+            thought, said = f"{thought.strip()}\n\n{said}", ""
+        thought = thought.strip() if self.has_own_tags else thought
+        return {"content": said} | ({str(self._thought_field): thought} if thought else {})
+
+    def check_calls(self, messages: Sequence[Message], tools: Tools, opens_reply: bool) -> None:
+        """Give each call and each result a text of its own, and see that the template shows them all."""
+        probes: list[str] = []
+
+        def probe() -> str:
+            probes.append(f"{ANCHOR}{len(probes)}x")
+            return probes[-1]
+
+        def probed(message: Message) -> Message:
+            calls = tuple(call._replace(arguments=json.dumps({"a": probe()})) for call in message.tool_calls)
+            return replace(message, content=probe() if message.role == "tool" else message.content, tool_calls=calls)
+
+        if any(message.tool_calls or message.role == "tool" for message in messages):
+            text = self.render([*map(probed, messages)], tools, opens_reply)
+            if not all(probe in text for probe in probes):
+                raise UserError(f"{self.name}'s chat template does not keep every tool call and result. {ADVICE}")
+
+    def reply(self, reply: Message, tools: Tools = (), after_result: bool = False) -> tuple[str, str]:
+        """A stand-in for the prompt, and the text that the model writes after it, up to its end token."""
+        prompt = [QUESTION, CALL, RESULT] if after_result else [QUESTION]
+        self.check_calls([QUESTION, reply], tools, False)
+        head, whole = self.render(prompt, tools, True), self.render([*prompt, reply], tools, False)
+        text, has_thought = whole[len(head) :], bool(split_thought(reply.content)[0].strip())
+        if not whole.startswith(head) or (has_thought and self._thinks and self.closer.strip() not in text):
+            text = self._continued(head, prompt, reply, tools)
+        end = self.call_end if reply.tool_calls else self.end
+        return head, text[: text.rindex(end) + len(end)] if end in text else text.rstrip() + end
+
+    @cached_property
+    def _thinks(self) -> bool:
+        return bool(self._thought_field) or "</think>" in str(self.tokenizer.chat_template)
+
+    def header(self, head: str) -> tuple[str, bool, bool]:
+        """A prompt up to the reply's header, and whether it then opens a thought, and closes one."""
+        text, opener, closer = head.rstrip(), self.opener.strip(), self.closer.strip()
+        closes = text.endswith(closer)
+        text = text.removesuffix(closer).rstrip()
+        opens = text.endswith(opener)
+        return text.removesuffix(opener).rstrip(), opens and not closes, closes
+
+    def _continued(self, head: str, prompt: list[Message], reply: Message, tools: Tools) -> str:
+        """The reply as the model writes it, where the template shows it as history, with or without a thought."""
+        thought, said = split_thought(reply.content)
+        thought = self.escape(thought.strip())
+        opening, is_open, is_closed = self.header(head)
+        bare = self.render([*prompt, replace(reply, content=said)], tools, False)
+        if not bare.startswith(opening) or (thought and is_closed):
+            raise UserError(
+                f"{self.name}'s chat template opens a reply with {head[-40:]!r}, which this one does not continue. "
+                """Change --template-kwargs, say to '{"enable_thinking": true}', or pass --chat-template."""
+            )
+        opener, closer = re.escape(self.opener.strip()), re.escape(self.closer.strip())
+        body = re.sub(rf"\A\s*(?:(?:{opener})?\s*{closer}\s*)?", "", bare[len(opening) :])
+        if thought:
+            return ("" if is_open else self.opener) + thought + self.closer + body
+        return self.closer.lstrip() + body if is_open else body
+
+
+class Template:
+    """A tokenizer and its chat template. The model takes `context` tokens, and its own generation stops at `ends`."""
+
+    def __init__(
+        self, tokenizer: Any, name: str, context: int, kwargs: dict[str, Any], ends: Iterable[int] = ()
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(f"{name} has no chat template. Pass --chat-template with a Jinja file or a model's name.")
+        self.tokenizer, self.name, self.context, self.kwargs = tokenizer, name, context, kwargs
+        self._text = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._text.no_truncation()
+        self._text.no_padding()
+        self._text.encode_special_tokens = True  # that is, as text
+        self._text.add_tokens([AddedToken(ANCHOR, normalized=False)])
+        added = self._text.get_added_tokens_decoder().items()
+        self._specials = {token.content: (number, token) for number, token in added if token.special}
+        self._reserved = {number for number, _ in self._specials.values()} - {tokenizer.unk_token_id}
+        self._encode = lru_cache(4096)(self._encode_piece)  # a turn recurs in every later prompt of its episode
+
+        self.chat = Chat(tokenizer, name, kwargs, list(self._specials))
+        turn_ends = (self._specials[end][0] for end in (self.chat.end, self.chat.call_end))
+        self.stop_tokens = {*turn_ends, tokenizer.eos_token_id, *ends} - {None}
+
+    def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
+        """The tokens after which the model writes its reply."""
+        self.chat.check_calls(messages, tools, True)
+        text = self.chat.render(messages, tools, True)
+        if any(tool["function"]["name"] not in text for tool in tools):
+            warn_once(f"{self.name}'s chat template leaves out the tool schemas, so the model does not see them.")
+        return [token for piece in self._pieces(text) for token in self._encode(*piece)[0]]
+
+    def reply(self, step: Step) -> tuple[list[int], slice]:
+        """A reply's tokens, and which of them are its action. Of the prompt, only its last role matters."""
+        if step.sampled is not None:
+            return list(step.sampled), slice(None)
+        after_result = step.index > 0 and step.conversation[step.index - 1].role == "tool"
+        head, text = self.chat.reply(step.reply, step.tools, after_result)
+        end = self.chat.call_end if step.reply.tool_calls else self.chat.end
+        start, stop = self._action(step.reply, text.removesuffix(end))
+        text = f"{text[:start]}{ESCAPE}0{text[start:stop]}{ESCAPE}{UNLABELLED}{text[stop:]}"
+        # Read on from the header, as the tokenizer would. Where a token straddles the two, the header's tokens stand.
+        (opening, _), (tokens, labels) = self.labelled(head), self.labelled(head + text)
+        if tokens[: len(opening)] != opening:
+            opening, (tokens, labels) = [], self.labelled(text, opens=False)
+        action = [i for i, label in enumerate(labels[len(opening) :]) if label == 0]
+        return tokens[len(opening) :], slice(action[0], action[-1] + 1) if action else slice(None)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def _action(self, reply: Message, text: str) -> tuple[int, int]:
+        """Where a reply's action stands in its rendered text. Nowhere, if it has none: the whole reply then counts."""
+        escape = partial(self.chat.escape, reply=True)
+        thought, _, said = (part.strip() for part in escape(reply.content).rpartition("</think>"))
+        if said not in text or thought.rpartition("<think>")[2].strip() not in text:
+            warn_once(f"{self.name}'s chat template drops part of some replies, which is then not trained.")
+        if reply.tool_calls:  # they follow the content, and any thought that the template adds
+            rest = text.split(self.chat.closer.strip(), max(1, reply.content.count("</think>")))[-1]
+            rest = rest if reply.tool_calls[0].name in rest else text  # that tag was in an argument
+            return len(text) - len(rest.lstrip().removeprefix(said).lstrip()), len(text)
+        start = text.rfind(escape(reply.content[reply.labelled("action")[0].start :]).rstrip())
+        return (start, start + len(escape(reply.action))) if start >= 0 else (0, 0)
+
+    def _pieces(self, text: str, opens: bool = True) -> list[tuple[str | None, str, bool]]:
+        """Cut before each special token, as the tokenizer does: (that token, the text after it, whether it opens)."""
+        parts = self.chat.special.split(text)
+        before, after = [None, *parts[1::2]], [*parts[1::2], None]
+        pieces = []
+        for special, piece, following in zip(before, parts[::2], after, strict=True):
+            piece = piece.lstrip() if special and self._specials[special][1].rstrip else piece
+            piece = piece.rstrip() if following and self._specials[following][1].lstrip else piece
+            pieces.append((special, piece, opens and not special))
+        return pieces
+
+    def _encode_piece(
+        self, special: str | None, text: str, opens: bool, label: int = UNLABELLED
+    ) -> tuple[list[int], list[int], int]:
+        """Token ids; each one's label, the foremost among its characters; and the label that holds afterwards."""
+        tokens, found = ([self._specials[special][0]], [label]) if special else ([], [])
+        # Some tokenizers put a space before a text. After the anchor they act as they do after a special token.
+        plain, skip = ("", 0) if opens else (ANCHOR, 1)
+        parts, labels = re.split(f"{ESCAPE}(.)", text), [label] * len(plain)
+        for code, part in zip([".", *parts[1::2]], parts[::2], strict=True):
+            label = int(code) if code.isdigit() else label
+            plain += ESCAPE * (code == "=") + part
+            labels += [label] * (len(plain) - len(labels))
+        encoding = self._text.encode(plain, add_special_tokens=False)
+        reserved = self._reserved.intersection(encoding.ids)  # a unigram model finds them in its own vocabulary
+        if reserved:
+            raise UserError(f"{self.name}'s tokenizer cannot spell {self.decode([*reserved])} as text. Remove it.")
+        found += [min(labels[start:end], default=UNLABELLED) for start, end in encoding.offsets[skip:]]
+        return tokens + encoding.ids[skip:], found, label
+
+    def labelled(self, text: str, opens: bool = True) -> tuple[list[int], list[int]]:
+        tokens, labels, label = [], [], UNLABELLED
+        for piece in self._pieces(text, opens):
+            more, found, label = self._encode(*piece, label)
+            tokens += more
+            labels += found
+        return tokens, labels
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model before its weights are loaded."""
+
+    name: str
+    weights: str
+    adapter: str | None
+    style: Style
+    template: Template
+    width: int
+
+
+class Example(NamedTuple):
+    """A step in tokens. Without `swapped` it trains by SFT alone."""
+
+    step: int
+    prompt: list[int]
+    swapped: list[int] | None
+    reply: list[int]
+    span: slice  # the reply's tokens that the floor scores
+    reference: tuple[float, float] = (1.0, 0.0)  # its NLLs, vanilla and swapped; these put the floor out of reach
+    episode: str = ""  # its name
+    label: list[int] | None = None  # under the swap, this takes the reply's place
+
+    @property
+    def swapped_reply(self) -> list[int]:
+        return self.label or self.reply
+
+    def sequences(self) -> list[list[int]]:
+        vanilla = self.prompt + self.reply
+        return [vanilla, self.swapped + self.swapped_reply] if self.swapped else [vanilla]
+
+
+def swapped_steps(draw: Draw, style: Style) -> dict[int, Step]:
+    """The steps that the draw swaps, by their number."""
+    if not draw.replacement or draw.dropped:
+        return {}
+    swapped = draw.edited or draw.episode.with_task(draw.replacement)
+    steps = styled(swapped, style).steps
+    numbers = range(len(steps)) if draw.only is None else [draw.only]
+    # An edit of a later turn leaves the steps before it as they are.
+    return {i: steps[i] for i in numbers if not draw.edited or swapped.steps[i].prompt != draw.episode.steps[i].prompt}
+
+
+def examples(draw: Draw, source: Source, span: str, counts: Counter[str] | None = None) -> list[Example]:
+    """An episode's steps that fit the context. `counts` learns of the others."""
+    episode, template = styled(draw.episode, source.style), source.template
+    found, counts = [], Counter() if counts is None else counts
+    others = swapped_steps(draw, source.style)
+    counts.update(episodes=1, steps=len(episode.steps), without_replacement=not draw.replacement)
+    for i, step in enumerate(episode.steps):
+        try:
+            prompt, (reply, action) = template.prompt(step.prompt, step.tools), template.reply(step)
+            swapped = template.prompt(others[i].prompt, step.tools) if i in others else None
+            label = template.reply(step_of(step.prompt, draw.label, step.tools))[0] if swapped and draw.label else None
+        except UserError as error:
+            raise UserError(f"{episode.name}, step {i + 1}: {error}") from error
+        if len(prompt) + len(reply) > template.context:
+            counts["too_long"] += 1
+            continue
+        if swapped and (swapped == prompt or len(swapped) + len(label or reply) > template.context):
+            counts["task_unseen" if swapped == prompt else "swapped_too_long"] += 1
+            swapped = None
+        scored = action if span == "action" else slice(None)
+        found.append(Example(i, prompt, swapped, reply, scored, episode=episode.name, label=label))
+    return found
+
+
+def shortfalls(counts: Counter[str], source: Source, swaps: bool) -> list[str]:
+    """What `examples` counted, in words."""
+    context = f"the context of {source.template.context} tokens"
+    reasons = [
+        ("too_long", "steps", f"exceed {context}, and are left out (--prompt window is shorter)"),
+        ("swapped_too_long", "steps", f"exceed {context} when swapped, and train by SFT alone"),
+        ("task_unseen", "steps", "have no copy of the task in their rendered prompt, and train by SFT alone"),
+    ]
+    if swaps:
+        reasons.append(("without_replacement", "episodes", "have no replacement, and train by SFT alone"))
+    return [f"{counts[key]} of {counts[unit]} {unit} {why}." for key, unit, why in reasons if counts[key]]
+
+
+def tokenizer_hash(tokenizer: Any) -> str:
+    """Of what it does, and not of its files, which differ by the version that saved them."""
+    sample = tokenizer.encode(f"{tokenizer.chat_template} Été, 2 × 蘋果.\n\n  Done", add_special_tokens=False)
+    return digest([tokenizer.chat_template, sorted(tokenizer.get_vocab().items()), tokenizer.eos_token, sample])

@@ -1,1 +1,0 @@
-"""What both trainers need: the schedule, micro-batches, sharding, the optimiser and the run folder."""
