@@ -6,7 +6,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from tpnll.cli import parse
+from jobs import parse
+
 from tpnll.envs import Game, Observation
 
 FILE, DOORS = __file__, str(Path(__file__).parents[1] / "examples/doors.py")

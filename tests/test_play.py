@@ -19,7 +19,7 @@ from tpnll import models, play, train_sft
 from tpnll.agents.decoding import Decoder
 from tpnll.cli import UserError
 from tpnll.envs import DEMONSTRATIONS, HELD_OUT_TASKS
-from tpnll.envs.rollouts import Environments, Rollout
+from tpnll.envs.rollouts import Environments, Expert, Rollout
 from tpnll.episodes import Draw, Prompting, Style, styled, styled_prompt
 from tpnll.logs.trajectories import read_episodes
 from tpnll.tokens import examples
@@ -390,13 +390,13 @@ def test_a_full_disk_leaves_the_earlier_episodes_readable(tmp_path, name):
 
 
 def test_a_second_play_cannot_write_to_the_same_file(played, monkeypatch, tmp_path):
-    expert, out = Environments.expert, tmp_path / "wins.jsonl"
+    answer, out = Expert.answer, tmp_path / "wins.jsonl"
 
-    def meanwhile(self, rollouts):
+    def meanwhile(self, questions):
         assert "wins.jsonl" in refused(f"play.py --env {DOORS} --policy expert --workers 1 --out {out}")
-        return expert(self, rollouts)
+        return answer(self, questions)
 
-    monkeypatch.setattr(Environments, "expert", meanwhile)
+    monkeypatch.setattr(Expert, "answer", meanwhile)
     played(*EXPERT, "--episodes", 1, "--episode-steps", 1, "--out", out, env=DOORS)
     assert len(lines(out)) == 1
 

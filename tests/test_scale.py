@@ -24,6 +24,7 @@ from jobs import (
     keep_gradients,
     launch,
     lines,
+    parse,
     refused,
     send,
     succeed,
@@ -35,7 +36,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tpnll import models, parallel, ranks, train_sft
-from tpnll.cli import parse
 from tpnll.kernels.scorer import Scorer
 from tpnll.parallel import Model, memory_needed
 from tpnll.runs import Run, checkpoints

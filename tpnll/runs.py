@@ -467,12 +467,15 @@ class Run:
             self.board = self.stack.enter_context(writer(self.folder / "tensorboard", purge_step=self.done + 1))
 
     def write_swaps(self, rows: Iterable[dict[str, Any]]) -> None:
-        """Before the first update, so that a resumed run and the diagnosis know what the run trains on."""
+        """Before the first update, so that a resumed run and the diagnosis know what the run trains on.
+
+        A line that the file has already stays, in case a person added it.
+        """
         with ranks.together(), _writing(self.folder):
             if ranks.RANK == 0:
                 path = self.folder / SWAPS
                 earlier = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-                write_whole(path, "".join(line + "\n" for line in dict.fromkeys([*earlier, *map(json_line, rows)])))
+                write_whole(path, "".join(line + "\n" for line in dict.fromkeys([*map(json_line, rows), *earlier])))
 
     def _restore_optimizer(self) -> None:
         try:
