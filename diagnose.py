@@ -25,10 +25,10 @@ from typing import Any, NamedTuple
 from rapidfuzz.distance import Levenshtein
 
 from tpnll import ranks
-from tpnll.agents import Answer, Question, Requests, open_agent
+from tpnll.agents import Answer, Question, open_agent
 from tpnll.agents.regions import KEYS
 from tpnll.agents.store import Store, usage
-from tpnll.cli import UserError, flag, launch, refuse_idle, say, warn
+from tpnll.cli import Requests, UserError, flag, launch, refuse_idle, say, warn
 from tpnll.diagnosis import report, samples
 from tpnll.diagnosis.advice import next_commands
 from tpnll.diagnosis.comparisons import Baseline, Table, compare

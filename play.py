@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tpnll import models, ranks
-from tpnll.agents import Agent, Answer, Question, Requests
+from tpnll.agents import Agent, Answer, Question
 from tpnll.agents.endpoints import endpoint_agent
 from tpnll.agents.lineage import runs_behind
 from tpnll.agents.local import LocalAgent
-from tpnll.cli import UserError, flag, launch, masked, printable, progress, refuse_idle, say, warn
+from tpnll.cli import Requests, UserError, flag, launch, masked, printable, progress, refuse_idle, say, warn
 from tpnll.diagnosis.subjects import find_episodes
 from tpnll.envs import Game
 from tpnll.envs.rollouts import (

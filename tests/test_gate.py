@@ -9,10 +9,10 @@ from scripted import endpoint, travel_log
 from test_faults import limit_files
 from tiny import write_records
 
-from tpnll.agents import Question, Requests, endpoints
+from tpnll.agents import Question, endpoints
 from tpnll.agents.endpoints import endpoint_agent
 from tpnll.agents.store import Store
-from tpnll.cli import UserError
+from tpnll.cli import Requests, UserError
 from tpnll.episodes import Message, Step, Style, ToolCall, agent_turn
 
 KEY = "sk-not-a-real-key"

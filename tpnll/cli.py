@@ -35,6 +35,20 @@ def flag(default: Any, help: str, *, low: float = -math.inf, high: float = math.
     return dataclasses.field(default=default, metadata={"help": help, "range": (low, high), "positional": positional})
 
 
+@dataclasses.dataclass(frozen=True)
+class Requests:
+    """Requests to a remote model."""
+
+    header: tuple[str, ...] = flag((), "'Name: value' for each request; may be given again")
+    extra_body: str | None = flag(None, "a JSON object of further fields for each request")
+    api: Literal["chat", "responses"] | None = flag(
+        None, "OpenAI's API to use (default: chat, unless the server refuses)"
+    )
+    concurrency: int = flag(8, "requests at once", low=1)
+    retries: int = flag(5, "further tries of a request that failed", low=0)
+    timeout: float = flag(300, "seconds that a request, or a call of --agent, may take", low=0.01)
+
+
 def parse(settings: type[T], description: str | None, argv: list[str] | None = None) -> T:
     """Fill a settings dataclass from the command line. Each of its bases is a group in --help, under its docstring."""
     parser = argparse.ArgumentParser(

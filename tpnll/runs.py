@@ -36,6 +36,7 @@ FREE = {
     *("out", "resume", "save_every", "eval_every", "keep", "tensorboard", "fsdp", "micro_tokens", "checkpointing"),
     *("model", "ref", "chat_template", "data", "reader", "pool", "pairs", "dry_run", "timeout", "workers"),
     *("eval_data", "tools", "probes", "teacher_url", "reuse", "neighbours_by"),
+    *("api", "concurrency", "retries"),
 }
 LENGTH = {"max_steps", "epochs"}  # a finished run may raise these
 
@@ -309,8 +310,8 @@ def _update_json(path: Path, fields: dict[str, Any]) -> None:
 
 
 def _portable(flags: dict[str, Any]) -> dict[str, Any]:
-    """With no password, and with whole paths, since the diagnosis may run from another folder."""
-    flags = dict(flags)
+    """With nothing that may hold a key, and with whole paths, since the diagnosis may run from another folder."""
+    flags = {name: value for name, value in flags.items() if name not in ("header", "extra_body")}
     for name in ("data", "eval_data"):
         files = [str(Path(path).resolve()) + (f":{n}" if n > 1 else "") for path, n in files_of(flags.get(name))]
         if files:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from tpnll.cli import digest, flag
+from tpnll.cli import Requests, digest, flag
 from tpnll.episodes import Message, Prompting, Step, Style, agent_turn, given_style, step_of
 
 # content, tool_calls and cut_off; nll, a (sum, tokens) for each scored reply; attention; knockout; or an error
@@ -31,17 +31,6 @@ class Question:
     def key(self) -> str:
         messages = [(message.plain(), message.spans) for message in (*self.step.prompt, *self.scored)]
         return digest([messages, self.step.tools, self.writes, self.inspects, self.temperature, self.seed, self.room])
-
-
-@dataclass(frozen=True)
-class Requests:
-    """Requests to a remote agent."""
-
-    header: tuple[str, ...] = flag((), "'Name: value' for each request; may be given again")
-    extra_body: str | None = flag(None, "a JSON object of further fields for each request")
-    concurrency: int = flag(8, "requests at once", low=1)
-    retries: int = flag(5, "further tries of a request that failed", low=0)
-    timeout: float = flag(300, "seconds that a request, or a call of --agent, may take", low=0.01)
 
 
 class Agent(ABC):

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tpnll.agents import Agent, Answer, Question, Requests
-from tpnll.cli import UserError, digest, json_object, keep_secret, masked, need, warn
+from tpnll.agents import Agent, Answer, Question
+from tpnll.cli import Requests, UserError, digest, json_object, keep_secret, masked, need, warn
 from tpnll.episodes import Style
 from tpnll.logs.readers import users_code
 

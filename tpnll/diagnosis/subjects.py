@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tpnll.agents import Agent, Requests, open_agent
+from tpnll.agents import Agent, open_agent
 from tpnll.agents.endpoints import file_agent
 from tpnll.agents.lineage import runs_behind
-from tpnll.cli import UserError, digest, progress
+from tpnll.cli import Requests, UserError, digest, progress
 from tpnll.envs import BUILT_IN, DEMONSTRATIONS, HELD_OUT_TASKS
 from tpnll.envs.rollouts import Environments, Playing, Rollout
 from tpnll.envs.worker import NoExpert

@@ -33,7 +33,7 @@ def open_teacher(flags: Any, source: Source | None) -> Store | None:
     if flags.teacher_url:
         style = source.style if source else given_style(Style(), flags)
         prompting = replace(flags, prompt=style.prompt, history=style.history, template_kwargs=None)
-        agent = open_agent(flags.teacher, flags.teacher_url, prompting, "teacher")
+        agent = open_agent(flags.teacher, flags.teacher_url, prompting, "teacher", flags)
     elif source:
         agent = LocalAgent(locate_reference(flags.teacher, source, flags))
     elif flags.teacher:
