@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from tpnll.cli import Requests, digest, flag
+from tpnll.cli import Requests, digest
 from tpnll.episodes import Message, Prompting, Step, Style, agent_turn, given_style, step_of
 
 # content, tool_calls and cut_off; nll, a (sum, tokens) for each scored reply; attention; knockout; or an error
