@@ -5,6 +5,7 @@ import atexit
 import dataclasses
 import hashlib
 import importlib
+import io
 import json
 import math
 import os
@@ -122,6 +123,8 @@ def launch(main: Callable[[T], int | None], settings: type[T], description: str 
     if "transformers" in sys.modules:
         sys.modules["transformers"].logging.set_verbosity_error()
         sys.modules["transformers"].logging.disable_progress_bar()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log's text must not end a run in an ASCII locale
     try:
         sys.exit(main(parse(settings, description)))
     except SystemExit as end:

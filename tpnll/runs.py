@@ -409,7 +409,7 @@ class Run:
             if ranks.RANK:
                 return
             self._write_record(self.done)
-            for draft in self.folder.glob(".*.draft"):
+            for draft in self.folder.glob(".*.[0-9]*.[0-9]*.draft"):  # of `write_whole`
                 draft.unlink()
             for draft in self.folder.glob(".step-*"):
                 shutil.rmtree(draft)
