@@ -3,23 +3,26 @@
     python export.py ckpt/ --out model/
 
 An adapter is merged into its base in fp32. The weights are then cast to the base model's dtype, since checkpoints are
-in fp32. The folder also gets the tokenizer, the chat template and the prompt style that the model was trained with.
+in fp32. The folder gets the base model's own configuration, tokenizer and processor files, so that it opens wherever
+that model does, and the chat template and the prompt style that were trained.
 
 A copy of this file runs anywhere once the package is installed.
 """
 
 import json
+import shutil
 import signal
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from tpnll import models
 from tpnll.agents.lineage import runs_behind
-from tpnll.cli import UserError, flag, launch, say
+from tpnll.cli import UserError, flag, launch, say, warn
 from tpnll.episodes import Prompting
 from tpnll.outputs import drafted
 from tpnll.runs import FORMAT, NOTE
@@ -33,19 +36,23 @@ class Settings:
     dtype: Literal["bfloat16", "float16", "float32"] | None = flag(None, "of the weights (default: the base model's)")
 
 
-def base_dtype(source: Source) -> torch.dtype:
-    """That of the model with which the first run started."""
+# What a base model has beside its weights. transformers 5 writes these in forms that older readers misread.
+TOKENIZER_FILES = "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "spiece.model", "tekken.json"
+PROCESSOR_FILES = "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"
+
+
+def first_model(source: Source) -> str | None:
+    """The model with which the first run started, if it can still be opened."""
     starts = [settings["model"] for settings in runs_behind(source.weights).values()]
     try:
-        base = models.locate(starts[-1], Prompting(chat_template=source.weights)) if starts else source
-    except UserError as error:
-        raise UserError(f"The base model {starts[-1]} cannot be opened to read its dtype. Give --dtype.") from error
-    return AutoConfig.from_pretrained(base.weights, trust_remote_code=False).dtype or torch.float32
+        return models.locate(starts[-1], Prompting(chat_template=source.weights)).weights if starts else source.weights
+    except UserError:
+        return None
 
 
 def merged(source: Source, dtype: torch.dtype) -> Any:
     model = models.load(source, torch.float32)
-    if source.adapter:
+    if not isinstance(model, PreTrainedModel):  # an adapter that changes the head or the embeddings comes merged
         model = model.merge_and_unload()
     model.to(dtype)
     if not all(weight.isfinite().all() for weight in model.parameters()):
@@ -53,18 +60,76 @@ def merged(source: Source, dtype: torch.dtype) -> Any:
     return model
 
 
+def copy_files(base: str, names: Iterable[str], folder: Path) -> None:
+    for name in names:
+        path = models.model_file(base, name)
+        if path:
+            shutil.copyfile(path, folder / name)
+
+
+def base_json(base: str, name: str) -> dict[str, Any]:
+    path = models.model_file(base, name)
+    return json.loads(path.read_bytes()) if path else {}
+
+
+def keep_config(base: str, model: Any, folder: Path) -> None:
+    """The base's own config.json, with the few values that training or the export can change."""
+    before, config = AutoConfig.from_pretrained(base, trust_remote_code=False), base_json(base, "config.json")
+    if type(model.config) is type(before):
+        copy_files(base, PROCESSOR_FILES, folder)
+    elif "text_config" in config:
+        warn(f"Only the language model of {base} was loaded, so the export takes text alone.")
+        config = config["text_config"] | {"model_type": model.config.model_type}
+    config["architectures"] = [type(model).__name__]
+    text_config = config.get("text_config", config)
+    text_config["vocab_size"] = model.config.get_text_config().vocab_size
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    for part in config, text_config:
+        part["tie_word_embeddings"] = is_tied
+    for part in config, *(value for value in config.values() if isinstance(value, dict)):
+        for key in part.keys() & {"dtype", "torch_dtype"}:
+            part[key] = str(model.dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def keep_tokenizer(base: str, tokenizer: Any, folder: Path) -> None:
+    """The base's own files, with the special tokens that were trained. The chat template has its own file."""
+    config = base_json(base, "tokenizer_config.json")
+    if not config:
+        return
+    config.pop("chat_template", None)
+    config |= tokenizer.special_tokens_map
+    if getattr(tokenizer, "response_template", None):
+        config["response_template"] = tokenizer.response_template
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    copy_files(base, TOKENIZER_FILES, folder)
+    if tokenizer.get_vocab() == AutoTokenizer.from_pretrained(base, trust_remote_code=False).get_vocab():
+        copy_files(base, ["tokenizer.json", "added_tokens.json"], folder)
+
+
 def main(settings: Settings) -> None:
     out = Path(settings.out).resolve()
     if out.exists():
         raise UserError(f"{settings.out} exists. Give --out a new folder.")
     source = models.locate(settings.model, Prompting())
-    dtype = getattr(torch, settings.dtype) if settings.dtype else base_dtype(source)
+    base = first_model(source)
+    if settings.dtype:
+        dtype = getattr(torch, settings.dtype)
+    elif base:
+        dtype = AutoConfig.from_pretrained(base, trust_remote_code=False).dtype or torch.float32
+    else:
+        raise UserError("The first run's model cannot be opened to read its dtype. Give --dtype.")
+    if not base:
+        warn("The first run's model cannot be opened, so the export has no processor files, and needs transformers 5.")
     model = merged(source, dtype)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with drafted(out) as draft:  # no one finds half a model
             model.save_pretrained(draft)
             source.template.tokenizer.save_pretrained(draft)
+            if base:
+                keep_config(base, model, draft)
+                keep_tokenizer(base, source.template.tokenizer, draft)
             (draft / NOTE).write_text(json.dumps({"format": FORMAT, "style": asdict(source.style)}, indent=2))
             draft.rename(out)
     except Exception as error:  # safetensors and tokenizers each raise their own kind

@@ -52,13 +52,13 @@ def _loading(name: str) -> Iterator[None]:
         ) from error
 
 
-def _file(model: str, name: str) -> Path | None:
+def model_file(model: str, name: str) -> Path | None:
     found = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
     return Path(found) if found else None
 
 
 def _needed_file(model: str, name: str) -> Path:
-    path = _file(model, name)
+    path = model_file(model, name)
     if not path:
         raise FileNotFoundError(f"{model} has no {name}")
     return path
@@ -80,11 +80,11 @@ def locate(name: str, flags: Prompting, beside: Source | None = None) -> Source:
     style = given_style(Style(**note.get("style", {})), flags)
     with _loading(name):
         weights, adapter = note.get("weights", name), note.get("adapter")
-        found = _file(weights, "adapter_config.json")
+        found = model_file(weights, "adapter_config.json")
         if found:
             weights, adapter = json.loads(found.read_text())["base_model_name_or_path"], weights
         config = AutoConfig.from_pretrained(weights, trust_remote_code=False).get_text_config()
-        tokenizer = _tokenizer(name if _file(name, "tokenizer_config.json") else weights)
+        tokenizer = _tokenizer(name if model_file(name, "tokenizer_config.json") else weights)
         context = getattr(config, "max_position_embeddings", None) or sys.maxsize
         foreign = beside and tokenizer.get_vocab() != beside.template.tokenizer.get_vocab()
         if flags.chat_template is not None and not (foreign and tokenizer.chat_template):
@@ -117,7 +117,7 @@ def _end_tokens(*models: str | None) -> list[int]:
     """Every token at which these models' own generation stops."""
     ends = []
     for model in filter(None, models):
-        path = _file(model, "generation_config.json") or _file(model, "config.json")
+        path = model_file(model, "generation_config.json") or model_file(model, "config.json")
         if path:
             listed = json.loads(path.read_text()).get("eos_token_id")
             ends += listed if isinstance(listed, list) else [listed]
@@ -155,7 +155,7 @@ def _tokenizer(name: str) -> Any:
 def fingerprint(source: Source) -> str:
     """A hash of the files that make the model. One that is missing or cut short shows here, before any is loaded."""
     with _loading(source.name):
-        index = _file(source.weights, "model.safetensors.index.json")
+        index = model_file(source.weights, "model.safetensors.index.json")
         shards = sorted({*json.loads(index.read_text())["weight_map"].values()}) if index else ["model.safetensors"]
         names = [(source.weights, name) for name in ("config.json", *shards)]
         if source.adapter:
@@ -269,12 +269,22 @@ def with_adapter(model: Any, adapter: str, weights: Path) -> Any:
         model.active_peft_config.base_model_name_or_path = model.name_or_path  # it may have moved
         return model
     if any(".lora_" in key for key in shapes):  # merging into a tied head would change the embeddings too
-        head = getattr(model.get_output_embeddings(), "base_layer", model.get_output_embeddings())
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.set_output_embeddings(_as_linear(model.get_output_embeddings().eval()))
     model = model.merge_and_unload()
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
     return model
+
+
+@torch.no_grad()
+def _as_linear(head: nn.Module) -> nn.Linear:
+    """A head under any adapters as one layer, read off its outputs. peft merges some nested ones wrongly."""
+    inner = max((m for m in head.modules() if isinstance(m, nn.Linear)), key=lambda layer: layer.weight.numel())
+    plain = nn.Linear(inner.in_features, inner.out_features, device="meta")
+    bias = head(inner.weight.new_zeros(1, inner.in_features))[0]
+    plain.weight = nn.Parameter((head(torch.eye(inner.in_features, dtype=inner.weight.dtype)) - bias).T.contiguous())
+    plain.register_parameter("bias", None if inner.bias is None else nn.Parameter(bias))
+    return plain
 
 
 # Arithmetic
