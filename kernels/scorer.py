@@ -8,7 +8,8 @@ If you take this folder:
 - A reply is its content and the end-of-turn token, with the same ids in both branches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def head_of(model: Any) -> Head:
         raise ValueError(f"The head is a {type(layer).__name__}, not a plain linear layer. Leave it out of adapters.")
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
     head = Head(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
-    if not hasattr(model, "_head_checked") and not hasattr(layer.weight, "to_local"):
+    is_sharded = hasattr(layer.weight, "to_local") or layer.weight.ndim != 2
+    if not hasattr(model, "_head_checked") and not is_sharded:
         seen: list[Tensor] = []
         with torch.no_grad(), model.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0][0])):
             tokens = torch.arange(5, 10, device=model.device)[None]
@@ -42,6 +44,19 @@ def head_of(model: Any) -> Head:
                 raise ValueError(f"{type(model).__name__} makes its logits in a way that `head_of` does not know.")
         model._head_checked = True
     return head
+
+
+@contextmanager
+def forward_as(module: nn.Module, function: Callable[..., Tensor]) -> Iterator[None]:
+    """For now, calling the module runs this function, between the hooks that wrappers have put on the module."""
+    own = vars(module).get("forward")
+    module.forward = function
+    try:
+        yield
+    finally:
+        del module.forward
+        if own:
+            module.forward = own
 
 
 class Scorer(nn.Module):
@@ -57,11 +72,14 @@ class Scorer(nn.Module):
         """The NLL of each reply's tokens under its prompt, end to end: fp32 [reply tokens]."""
         if not prompts or not all(map(len, [*prompts, *replies])):
             raise ValueError("Give at least one step, and at least one token in each prompt and each reply.")
-        head = head_of(causal_model(self.model))
+        model = causal_model(self.model)
+        head, layer = head_of(model), model.get_output_embeddings()
         hidden = self.reply_states(prompts, replies)
         targets = to_device(torch.tensor([token for reply in replies for token in reply]), hidden.device)
-        options: dict[str, Any] = {"bias": head.bias, "scale": head.scale, "softcap": head.softcap}
-        return token_nll(hidden, head.weight, targets, temperature=temperature, **options)
+        options: dict[str, Any] = {"scale": head.scale, "softcap": head.softcap, "temperature": temperature}
+        # A head that FSDP2 or ZeRO-3 shards by itself is whole only while its layer is being called.
+        with forward_as(layer, lambda states: token_nll(states, layer.weight, targets, bias=layer.bias, **options)):
+            return layer(hidden)
 
     def reply_states(self, prompts: Sequences, replies: Sequences) -> Tensor:
         """The hidden state that predicts each reply token: [reply tokens, D]."""
@@ -77,16 +95,9 @@ def reply_nll(model: nn.Module, prompts: Sequences, replies: Sequences, temperat
     if any(isinstance(module, Scorer) for module in model.modules()):
         nll = model(prompts, replies, temperature)
     else:
-        # The wrappers hook the model's own forward, so for one call the scorer takes its place.
         inner = causal_model(model)
-        own = vars(inner).get("forward")
-        inner.forward = lambda *_, **__: Scorer(inner)(prompts, replies, temperature)
-        try:
+        with forward_as(inner, lambda *_, **__: Scorer(inner)(prompts, replies, temperature)):
             nll = model(input_ids=None)
-        finally:
-            del inner.forward
-            if own:
-                inner.forward = own
     return list(nll.split([len(reply) for reply in replies]))
 
 

@@ -65,10 +65,9 @@ for kind, start in {"plain": lambda model: model, "lora": lora}.items():
         losses, moved = run(lambda model: wrap(start(model)), episodes[1:] if rank else episodes[:1])  # noqa: B023
         dist.all_reduce(losses)
         found[f"{kind} {parallel}"] = losses / world, moved
-try:
-    paired_nll(sharded(AutoModelForCausalLM.from_pretrained(name), head=True), [[1]], [[2]], [[3]])
-except ValueError as error:
-    found["sharded head"] = str(error)
+load = AutoModelForCausalLM.from_pretrained
+for kind, model in {"head": sharded(load(name), head=True), "whole": load(name)}.items():
+    found[kind] = paired_nll(model, [[1]], [[2]], [[3]])[1].item()
 if rank == 0:
     torch.save(found, "found.pt")
 dist.barrier()

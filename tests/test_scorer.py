@@ -89,7 +89,7 @@ def test_there_is_one_backbone_pass_and_one_kernel_launch(monkeypatch):
     model, calls = tiny_model(), []
     paired_nll(model, *steps())  # the first call also checks the model
     model.model.register_forward_hook(lambda *_: calls.append("backbone"))
-    model.lm_head.register_forward_hook(lambda *_: calls.append("logits"))
+    model.lm_head.forward = lambda *_: calls.append("logits")
     monkeypatch.setattr(scorer, "token_nll", lambda *a, **k: calls.append("kernel") or token_nll(*a, **k))
     paired_nll(model, *steps())
     assert calls == ["backbone", "kernel"]

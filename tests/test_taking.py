@@ -80,8 +80,8 @@ def test_the_copied_loop_trains_a_task_without_a_replacement_by_sft_alone(job, l
     assert loop["no replacement"][0][0].item() == pytest.approx(job["sft"], rel=1e-5)
 
 
-def test_a_sharded_head_is_refused_with_the_fix(loop):
-    assert "do not shard the head by itself" in loop["sharded head"]
+def test_the_head_may_be_sharded_by_itself(loop):
+    assert loop["head"] == pytest.approx(loop["whole"], rel=1e-5)
 
 
 ALONE = """

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from conftest import ROOT
 from jobs import lines, succeed
 from tiny import naive_nll, relative, write_records
 from tooled import save_tooled
@@ -94,21 +96,22 @@ def script(folders, tmp_path_factory):
     return flags, metrics
 
 
-def floor_run(flags, out, size, accumulation):
+def floor_run(flags, out, size, accumulation, **args):
     """Writes TRL's log. Under `jobs.launch` it is each rank's whole work."""
     sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
     rates = {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "adam_beta2": 0.95}
     trainer = FloorSFTTrainer(
         flags["model"],
-        trl.SFTConfig(str(out), num_train_epochs=2, seed=0, **sizes, **rates, **QUIET),
+        trl.SFTConfig(str(out), num_train_epochs=2, seed=0, **sizes, **rates, **QUIET, **args),
         train_dataset=datasets.Dataset.from_list(EPISODES),
-        reference=AutoModelForCausalLM.from_pretrained(flags["ref"]),
-        pairs=flags["pairs"],
+        reference=AutoModelForCausalLM.from_pretrained(flags["ref"]) if "ref" in flags else None,
+        **{name: flags[name] for name in ("pairs", "probes", "objective") if name in flags},
         lam=2.0,
     )
     trainer.train()
     if trainer.is_world_process_zero():
         Path(out, "log.json").write_text(json.dumps(trainer.state.log_history[:2]))
+    return trainer
 
 
 def assert_same_updates(out, metrics):
@@ -121,6 +124,72 @@ def assert_same_updates(out, metrics):
 def test_the_floor_trainer_gives_the_updates_of_train_sft(script, tmp_path, size, accumulation):
     floor_run(script[0], tmp_path, size, accumulation)
     assert_same_updates(tmp_path, script[1])
+
+
+def sharded_run(flags, out):
+    """accelerate shards only on GPUs. Told that it may here, it runs the same code on gloo."""
+    from accelerate.state import AcceleratorState, DistributedType
+
+    os.environ |= {"LOCAL_RANK": os.environ["RANK"], "LOCAL_WORLD_SIZE": "2"}
+    start = AcceleratorState.__init__
+
+    def start_sharded(self, *args, fsdp_plugin=None, **kwargs):
+        start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = start_sharded
+    trainer = floor_run(flags, out, 1, 3, fsdp=True, fsdp_config={"version": 2})
+    os._exit(not hasattr(trainer.model.lm_head, "unshard"))  # the head is a unit of its own
+
+
+def test_the_floor_trainer_under_fsdp2(script, tmp_path):
+    succeed("", (sharded_run, script[0], tmp_path), world=2)
+    assert_same_updates(tmp_path, script[1])
+
+
+@pytest.mark.parametrize("objective", ["margin", "relabel"])
+def test_the_other_objectives_on_a_probe_file_give_the_updates_of_train_sft(script, tmp_path, objective):
+    def swap(door, step):
+        right = {"name": "open", "arguments": {"door": door}}
+        return {"replacement": f"leave by the {door} door.", "decisive": step, "right_action": right}
+
+    probes = [{"episode": f"data.jsonl line {i + 1}", "swaps": [swap(d, i % 3) for d in ("x", "y")]} for i in range(5)]
+    flags = {name: script[0][name] for name in ("model", "data")} | {"objective": objective}
+    flags["probes"] = write_records(tmp_path / "probes.jsonl", probes)
+    if objective == "margin":  # a random model is past it already
+        warm = train_sft.Settings(**flags, out=str(tmp_path / "warm"), lam=0, batch_size=6, max_steps=40, lr=1e-2)
+        train_sft.main(warm)
+        flags["model"] = str(tmp_path / "warm/step-000040")
+    rates = {"lr": 1e-3, "warmup": 0, "final_lr": 1}
+    train_sft.main(train_sft.Settings(**flags, **rates, out=str(tmp_path / "run"), lam=2.0, batch_size=6, epochs=2))
+    floor_run(flags, tmp_path, 3, 2)
+    assert lines(tmp_path / "run")[0][objective] > 0
+    assert_same_updates(tmp_path, lines(tmp_path / "run"))
+
+
+def test_a_chat_file_trains_its_labels_alone_in_both_ways_that_the_docs_show(script, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    right = {"name": "open", "arguments": {"door": "x"}}
+    swap = {"replacement": "leave by the x door.", "decisive": 1, "right_action": right}
+    probes = [{"episode": f"data.jsonl line {line}", "swaps": [swap]} for line in (2, 5)]
+    data = [json.loads(json.dumps(one).replace("It says: leave", "Go")) for one in EPISODES]
+    data[4]["messages"][3] = data[1]["messages"][3]  # so that their swapped prompts are the same
+    flags = {"data": write_records(tmp_path / "data.jsonl", data), "probes": write_records(tmp_path / "p", probes)}
+    train_sft.main(train_sft.Settings(**flags, objective="relabel", chat_file="corrected.jsonl"))
+    assert "1 more were duplicates" in capsys.readouterr().err
+
+    def trainer_of(code):
+        names = {"model": script[0]["model"], "config": trl.SFTConfig("out", **QUIET)}
+        exec(code.replace("trainer.train()", ""), names)
+        return names["trainer"]
+
+    ours, plain = map(trainer_of, re.findall(r"```python\n(.*?)```", (ROOT / "docs/fixing.md").read_text(), re.S))
+    (step,) = ours.tokenized(0, 0)
+    (labels,) = plain.data_collator([plain.train_dataset[0]])["labels"]
+    for tokens in step.reply, labels[labels != -100]:
+        text = plain.processing_class.decode(tokens)
+        assert '{"name": "open", "arguments": {"door": "x"}}' in text and "note" not in text
 
 
 def small_floor_trainer(model, out, **options):

@@ -1,4 +1,4 @@
-"""The floor in TRL's SFTTrainer, and the swap in its GRPOTrainer. docs/your-trainer.md shows both in use."""
+"""Our SFT losses in TRL's SFTTrainer, and the swap in its GRPOTrainer. docs/your-trainer.md shows both in use."""
 
 import copy
 import json
@@ -6,6 +6,7 @@ import random
 import sys
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -16,16 +17,21 @@ import torch
 from torch import Tensor
 
 from tpnll.cli import UserError, need, progress, warn, warn_once
-from tpnll.episodes import Draw, Episode, Replacer, Style, pairs_in
-from tpnll.kernels.losses import bounded_reference, floor_loss
-from tpnll.kernels.scorer import paired_nll
+from tpnll.episodes import Draw, Episode, Style, pairs_in
+from tpnll.kernels.losses import bounded_reference, floor_loss, margin_loss
+from tpnll.kernels.scorer import reply_nll
 from tpnll.logs.formats import read_log
+from tpnll.logs.formats.fields import pick
 from tpnll.logs.records import read_records
+from tpnll.logs.sources import with_tools
 from tpnll.logs.tasks import label
 from tpnll.logs.trajectories import compiled, read_episodes
 from tpnll.perturb import substitute, swap
+from tpnll.swaps.draws import probe_draws
+from tpnll.swaps.labels import labelled
 from tpnll.swaps.pools import replacer
 from tpnll.tokens import Example, Source, Template, examples, shortfalls
+from tpnll.train_sft import Method, Swapper, at_decisive_step, from_probes, nearest_task
 
 need("trl", "trl")
 
@@ -57,17 +63,34 @@ def episodes_of(dataset: Any, name: str, task_pattern: str | None) -> list[Episo
     if not isinstance(dataset, Dataset):
         raise UserError(f"The {name} dataset is streamed, and swaps need all its tasks. Give a datasets.Dataset.")
     with TemporaryDirectory() as folder:
-        with (path := Path(folder, f"{name}_dataset.jsonl")).open("w") as file:
+        path = Path(folder, f"{name}_dataset.jsonl")
+        with path.open("w") as file:
             for row in dataset.with_format(None):
                 print(json.dumps(unpadded(row, dataset.features), default=str), file=file)
-        return read_episodes(path, task_pattern)
+        return with_tools(read_episodes(path, task_pattern), None)
+
+
+def named_as_in(probes: str, episodes: list[Episode]) -> list[Episode]:
+    """A probe file knows an episode as `FILE line N`. A dataset's row N is taken to be that line."""
+    _, first = next(read_records(probes), ("", None))
+    log = str(pick(first, "episode")).partition(" line ")[0]
+    return [replace(episode, name=f"{log} line {episode.name.partition(' line ')[2]}") for episode in episodes]
+
+
+def mean_nlls(model: Any, steps: list[Example]) -> tuple[Tensor, Tensor]:
+    """From one pass: every step's NLL, and then that of each step which has a swap, under the swap."""
+    swapped = [step for step in steps if step.swapped]
+    prompts = [step.prompt for step in steps] + [step.swapped for step in steps if step.swapped]
+    token_nll = reply_nll(model, prompts, [step.reply for step in steps] + [step.swapped_reply for step in swapped])
+    means = torch.stack([nll.mean() for nll in token_nll])
+    return means[: len(steps)], means[len(steps) :]
 
 
 class FloorSFTTrainer(SFTTrainer):
     """TRL's SFTTrainer with the loss of train_sft.py. A batch is counted in episodes, and nothing is truncated.
 
-    `lam`, `eps`, `pool`, `pairs` and `task_pattern` are that script's flags. `reference` is a model with the same
-    tokenizer, by default the starting one. `template_kwargs` go to the chat template.
+    `lam`, `objective`, `eps`, `pool`, `pairs`, `probes` and `task_pattern` are that script's flags. The floor's
+    `reference` is a model with the same tokenizer, by default the starting one. `template_kwargs` go to the template.
     """
 
     model: Any
@@ -79,23 +102,34 @@ class FloorSFTTrainer(SFTTrainer):
         args: Any = None,
         *,
         lam: float = 0.1,
+        objective: str = "floor",
         eps: float = 1e-6,
         reference: Any = None,
         pool: str | None = None,
         pairs: str | None = None,
+        probes: str | None = None,
         task_pattern: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if not lam >= 0:
             raise UserError(f"lam is {lam}. Give 0 or more.")
+        if objective not in ("floor", "margin", "relabel"):
+            raise UserError(f"objective is {objective!r}. Give floor, margin or relabel.")
+        if objective == "relabel" and not probes:
+            raise UserError("Here relabel has no teacher, and takes its labels from a probe file. Give probes.")
+        if reference is not None and objective != "floor":
+            raise UserError(f"Only the floor has a reference. Leave it out with objective={objective!r}.")
+        if sum(map(bool, (pool, pairs, probes))) > 1:
+            raise UserError("pool, pairs and probes each say where the swaps come from. Give only one.")
         unusable = [name for name in ("packing", "padding_free", "label_smoothing_factor") if getattr(args, name, 0)]
         unusable += [name for name in ("formatting_func", "compute_loss_func", "compute_metrics") if kwargs.get(name)]
         if getattr(args, "loss_type", "nll") != "nll":
             unusable.append("loss_type")
         if unusable:
             raise UserError(f"FloorSFTTrainer makes its own tokens and its own loss. Leave out {', '.join(unusable)}.")
-        self.lam, self.eps, self.pool, self.pairs = lam, eps, pool, pairs
+        self.lam = lam
+        self.method = Method(lam=lam, objective=objective, eps=eps, pool=pool, pairs=pairs, probes=probes)
         self.task_pattern, self.template_kwargs = task_pattern, template_kwargs or {}
         self.episodes: list[Episode] = []  # of all datasets; a row is a place in this list
         self.tokenized = lru_cache(1024)(self._tokenized)  # an update's episodes are first counted, then scored
@@ -107,7 +141,8 @@ class FloorSFTTrainer(SFTTrainer):
         self._survey(0)
         self.model_accepts_loss_kwargs = True  # the loss is already divided by the whole update's counts
         disable_dropout_in_model(self.model)  # the floor compares NLLs, and a shared token has one mask
-        if lam and reference is None and not kwargs.get("peft_config"):  # under a new adapter lies the starting model
+        has_adapter = kwargs.get("peft_config")  # under a new one lies the starting model
+        if lam and objective == "floor" and reference is None and not has_adapter:
             reference = copy.deepcopy(self.model)
         self.reference = self._frozen(reference) if lam and reference is not None else None
 
@@ -129,13 +164,33 @@ class FloorSFTTrainer(SFTTrainer):
             raise UserError("The column chat_template_kwargs is not read. Remove it, and give template_kwargs instead.")
         first, episodes = len(self.episodes), episodes_of(dataset, dataset_name, self.task_pattern)
         if not first:  # the training set comes first, so the others' tasks stay out of the pool
-            self.replacement: Replacer = replacer([episode.task for episode in episodes], self.pool, self.pairs)
-            if self.lam and not any(self.replacement(episode.task, 0) for episode in episodes):
-                raise UserError(f"No task has a replacement, such as {episodes[0].task!r}. Give pool, pairs or lam=0.")
+            episodes = named_as_in(self.method.probes, episodes) if self.method.probes else episodes
+            self.swapper = self._swapper(episodes, args.seed)
         self.episodes += episodes
         if hasattr(self, "model"):  # a dataset that was given to `evaluate`
             self._survey(first)
         return Dataset.from_dict({"episode": range(first, len(self.episodes))})
+
+    def _swapper(self, episodes: list[Episode], seed: int) -> Swapper:
+        """The draw of train_sft.py."""
+        if not self.lam:
+            return lambda episode, _: Draw(episode, None)
+        objective = self.method.objective
+        if self.method.probes:
+            listed = probe_draws(self.method.probes, episodes, seed)
+            if objective == "relabel":
+                listed = dict(zip(listed, labelled(list(listed.values()), None), strict=True))
+            swapper = from_probes(listed)
+        else:
+            swapper = nearest_task(self.method, episodes)
+        if objective != "floor":
+            swapper = at_decisive_step(swapper, required=objective == "margin")
+        if not any(swapper(episode, "").replacement for episode in episodes):
+            raise UserError(
+                f"No task has a replacement that suits the {objective}, such as {episodes[0].task!r}. "
+                "Give pool, pairs, probes or lam=0."
+            )
+        return swapper
 
     @cached_property
     def source(self) -> Source:
@@ -145,9 +200,8 @@ class FloorSFTTrainer(SFTTrainer):
 
     def _tokenized(self, index: int, epoch: int, counts: Counter[str] | None = None) -> list[Example]:
         """An episode's steps, under the replacement that train_sft.py would draw."""
-        episode = self.episodes[index]
-        task = self.replacement(episode.task, f"{self.args.seed} {epoch} {index}") if self.lam else None
-        return examples(Draw(episode, task), self.source, "reply", counts)
+        draw = self.swapper(self.episodes[index], f"{self.args.seed} {epoch} {index}")
+        return examples(draw, self.source, "reply", counts)
 
     def _survey(self, first: int) -> None:
         """Tokenize the episodes from this one on, so that mistakes show now."""
@@ -182,29 +236,31 @@ class FloorSFTTrainer(SFTTrainer):
         tokens, swaps = self._counts(steps) if num_items_in_batch is None else num_items_in_batch
         lengths = tokens.new_tensor([len(step.reply) for step in steps] or [0])
         steps = steps or [Example(0, [0], None, [0], slice(None))]  # every rank must make every pass
-        # A step without a swap has the same prompt in both branches, which the token tree computes once.
-        branches = [s.prompt for s in steps], [s.swapped or s.prompt for s in steps], [s.reply for s in steps]
-        frozen = self._reference_nll(branches) if self.lam else None
+        objective, has_swap = self.method.objective, [i for i, step in enumerate(steps) if step.swapped]
+        frozen = self._reference_nlls(steps) if self.lam and objective == "floor" else None
         with self.accelerator.autocast():
-            nll, nll_swapped = paired_nll(model, *branches)
+            nll, nll_swapped = mean_nlls(model, steps)
         loss = (nll * lengths).sum() / tokens
-        if frozen is None:
+        if not self.lam:
             return loss
 
-        gaps = floor_loss(nll, nll_swapped, *frozen, self.eps)[[i for i, step in enumerate(steps) if step.swapped]]
-        sums = torch.stack([gaps.detach().sum(), (gaps > 1e-3).sum(), gaps.new_tensor(len(gaps))])
-        floor, active, swapped = self.accelerator.reduce(sums, "sum").tolist()
+        if frozen:
+            terms = floor_loss(nll[has_swap], nll_swapped, frozen[0][has_swap], frozen[1], self.method.eps)
+        else:
+            terms = margin_loss(nll_swapped) if objective == "margin" else nll_swapped
+        sums = torch.stack([terms.detach().sum(), (terms > 1e-3).sum(), terms.new_tensor(len(terms))])
+        total, active, swapped = self.accelerator.reduce(sums, "sum").tolist()
         if swapped:
             metrics = self._metrics["train" if self.model.training else "eval"]
-            metrics["floor"].append(floor / swapped)
+            metrics[objective].append(total / swapped)
             metrics["active"].append(active / swapped)
-        return loss + self.lam * gaps.sum() / swaps
+        return loss + self.lam * terms.sum() / swaps
 
     @torch.no_grad()
-    def _reference_nll(self, branches: Any) -> tuple[Tensor, Tensor]:
+    def _reference_nlls(self, steps: list[Example]) -> tuple[Tensor, Tensor]:
         without_adapter = self.model.disable_adapter() if self.reference is None else nullcontext()
         with without_adapter, self.accelerator.autocast():
-            return paired_nll(self.model if self.reference is None else self.reference, *branches)
+            return mean_nlls(self.model if self.reference is None else self.reference, steps)
 
 
 class Swapped(NamedTuple):

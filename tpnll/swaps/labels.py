@@ -164,7 +164,10 @@ def write_chat_file(path: Path, draws: Iterable[Draw], style: Style) -> None:
             messages = [m.plain() | ({"weight": 0} if m.role == "assistant" else {}) for m in step.prompt]
             record: dict[str, Any] = {"messages": [*messages, step.reply.plain() | {"weight": 1}]}
             lines.append(json_line(record | {"tools": step.tools} if step.tools else record) + "\n")
-    lines = list(dict.fromkeys(lines))
+    distinct = list(dict.fromkeys(lines))
     if ranks.RANK == 0:
-        write_whole(path, "".join(lines))
-    say(f"Wrote {len(lines):,} corrected examples to {path}. Fine-tune on them together with your own episodes.")
+        write_whole(path, "".join(distinct))
+    say(f"Wrote {len(distinct):,} corrected examples to {path}. Fine-tune on them together with your own episodes.")
+    if len(distinct) < len(lines):
+        say(f"{len(lines) - len(distinct):,} more were duplicates, with the same prompt and label, and are left out.")
+    say("Train on each example's last message alone. docs/fixing.md shows how in TRL, which ignores `weight`.")
