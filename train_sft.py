@@ -18,7 +18,7 @@ Two objectives of our own can take the floor's place. Each swaps one step of an 
 The margin makes the recorded action unlikely at the decisive step, the first where the swap makes it wrong.
 Relabel trains on what should be done there instead, from a probe file or a teacher.
 
-To add a loss, write a function of `Branches`, give it a name in `OBJECTIVES`, and run with --objective NAME.
+To add a loss, write a function like `margin` below, name it in `OBJECTIVES`, and run with --objective NAME.
 
 This script and the files that it imports are the core, which works as a copy without the package. It then reads
 JSON Lines of {"messages", "tools", "task"}, and trains by the floor or the margin.
@@ -186,7 +186,7 @@ def nearest_task(method: Method, episodes: list[Episode]) -> Swapper:
     elif method.pairs:
         draw = paired(method.pairs, json_lines(method.pairs), tasks)
     else:
-        tasks = pool_in(json_lines(method.pool)) if method.pool else tasks
+        tasks = pool_in(method.pool, json_lines(method.pool)) if method.pool else tasks
         draw = Pool(tasks, method.neighbours, method.neighbours_by).draw
     return lambda episode, seed: Draw(episode, draw(episode.task, seed))
 
@@ -352,6 +352,7 @@ def forward_backward(
         token_nll, nll, nll_swapped = both_nlls(model, batch)
         n = len(nll_swapped)
         terms = objective.term(Branches(batch[:n], nll[:n], nll_swapped, count["tokens"] / count["steps"]), method)
+        assert terms.shape == (n,), f"An objective gives one term for each swapped step, not {terms.shape}."
 
         loss = token_nll.sum() / count["tokens"] + method.lam * terms.sum() / max(count["swaps"], 1)
         if loss.requires_grad:

@@ -2,7 +2,7 @@
 
     python perturb.py traces/ --reader examples/read_langfuse.py
 
-An agent sends its whole conversation with each request, so a trace's last generation holds the episode.
+It hands over each generation's input and output as they are, since tpnll knows the forms of the APIs.
 """
 
 import json
@@ -12,20 +12,27 @@ from typing import Any
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
-    trace = json.loads(path.read_bytes())
-    generations = [seen for seen in trace["observations"] if seen["type"] == "GENERATION" and seen.get("output")]
-    last = max(generations, key=lambda generation: generation["startTime"])
-    request, reply = parsed(last["input"]), parsed(last["output"])
-    if not isinstance(request, dict):  # without tools, Langfuse keeps just the messages
-        request = {"messages": request}
-    if not (isinstance(reply, dict) and "role" in reply):
-        reply = {"role": "assistant", "content": reply if isinstance(reply, str) else json.dumps(reply)}
-    yield {"messages": [*request["messages"], reply], "tools": request.get("tools")}
+    generations = [seen for seen in json.loads(path.read_bytes())["observations"] if seen["type"] == "GENERATION"]
+    calls = [
+        {"input": request_of(parsed(generation.get("input"))), "output": parsed(generation["output"])}
+        for generation in sorted(generations, key=lambda generation: generation["startTime"])
+        if generation.get("output") and generation.get("level") != "ERROR"
+    ]
+    if calls:
+        yield {"model_calls": calls}
+
+
+def request_of(given: Any) -> Any:
+    """Langfuse's handler for LangChain appends each tool's schema to the messages."""
+    if not isinstance(given, list):
+        return given
+    schemas = [turn for turn in given if isinstance(turn.get("content"), dict) and "function" in turn["content"]]
+    return {"messages": [turn for turn in given if turn not in schemas], "tools": [turn["content"] for turn in schemas]}
 
 
 def parsed(value: Any) -> Any:
     """An export holds inputs and outputs as JSON text, and the API as objects."""
     try:
-        return json.loads(value)
-    except (TypeError, ValueError):
+        return json.loads(value) if value.startswith(("{", "[", '"')) else value
+    except (AttributeError, ValueError):
         return value

@@ -115,7 +115,7 @@ def endpoint(reply, fault=lambda number, body, handler: False):
             with lock:
                 requests.append(body | {"headers": dict(self.headers)})
                 number = len(requests)
-            if self.path != "/v1/chat/completions":
+            if self.path != ("/v1/responses" if "input" in body else "/v1/chat/completions"):
                 self.send(404, {"error": {"message": "no such path"}})
             elif not fault(number, body, self):
                 self.complete(reply(body["messages"], body.get("tools", [])))

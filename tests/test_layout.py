@@ -17,7 +17,8 @@ from tpnll.__main__ import COMMANDS
 from tpnll.cli import parse
 
 LAYERS = [  # a part imports only from the lines after its own
-    ["train_sft", "train_grpo", "diagnose", "play", "export", "trl", "__main__"],
+    ["trl"],  # it takes train_sft.py's draw
+    ["train_sft", "train_grpo", "diagnose", "play", "export", "__main__"],
     ["diagnosis", "preparation"],
     ["envs"],
     ["swaps"],
@@ -58,7 +59,8 @@ def test_every_package_that_we_import_is_declared():
         source = path.read_text()
         modules = re.findall(r'^\s*(?:from (\w+)[\w.]* import|import (\w+))|need\("(\w+)', source, re.M)
         for module in {"".join(groups) for groups in modules} - sys.stdlib_module_names - {"tpnll"}:
-            assert {"Stemmer": "pystemmer"}.get(module, module) in declared, f"{path} imports {module}"
+            package = {"Stemmer": "pystemmer", "fast_downward": "fast-downward-textworld"}.get(module, module)
+            assert package in declared, f"{path} imports {module}"
 
 
 def test_diagnosing_a_remote_agent_does_not_import_torch(tmp_path):

@@ -5,6 +5,7 @@ released/make.py made each archive with that release's own code, so every expect
 
 import json
 import os
+import re
 import tarfile
 
 import pytest
@@ -12,6 +13,8 @@ from conftest import ROOT
 from jobs import lines, succeed, weights
 from scripted import endpoint, obeys
 from tiny import relative
+
+from tpnll.runs import CHECKSUMS, crc32
 
 
 class Release:
@@ -43,6 +46,10 @@ def release(request, tmp_path, monkeypatch):
         archive.extractall(tmp_path, filter="data")
     for path in tmp_path.rglob("*.json"):
         path.write_text(path.read_text().replace("{FOLDER}", str(tmp_path.resolve())))
+    for card in tmp_path.rglob("step-*/README.md"):  # peft's names the model's path, which make.py took out
+        sums = card.with_name(CHECKSUMS)
+        if sums.exists():
+            sums.write_text(re.sub(r'(?<="README.md": )\d+', str(crc32(card)), sums.read_text()))
     monkeypatch.chdir(tmp_path)
     return Release(tmp_path, request.param.partition(".")[0])
 

@@ -190,13 +190,30 @@ def test_a_key_that_the_log_quotes_is_masked_everywhere():
         printed = succeed(f"{command} {url}", hook) + succeed(f"{command} {url} --dry-run", hook)
         for flag in "--probes diagnosis/probes.jsonl", "--baseline diagnosis":  # both still fit their log
             succeed(f"{command} {url} {flag} --out again", hook)
-    assert KEY in json.dumps(requests[0]) and report()["checkpoints"][0]["verdict"] == "ignores its task"
+    assert KEY not in json.dumps(requests) and report()["checkpoints"][0]["verdict"] == "ignores its task"
     assert not any(KEY.encode() in content for content in [printed.encode(), *contents("diagnosis")])
     page = Path("diagnosis/report.html").read_text()
     assert "Use [hidden]." in page and "quotes the log" in page and "a-real-key" not in page
 
 
+def test_a_key_in_an_argument_is_not_written_with_one_digit_changed():
+    log = json.loads(json.dumps(travel_log()).replace("Ashford", KEY))
+    data, hook = write_records(Path("log.jsonl"), log), (set_variables, {"SHOP_API_KEY": KEY})
+    printed = succeed(f"perturb.py {data} --probes", hook)
+    assert "read as [hidden]" in printed and KEY[:-4] not in printed
+
+
 # The gate
+
+
+def test_an_agent_that_fails_now_and_then_is_told_of():
+    source = "seen = []\ndef reply(*given):\n    seen.append(1)\n    assert seen[1:], 'cold'\n    return good(*given)"
+    assert "1 requests were answered only when" in succeed(f"diagnose.py {agent(source)} {SUPPORT} --limit 2")
+
+
+def test_an_agent_that_raises_ctrl_c_ends_the_run():
+    source = "seen = []\ndef reply(*_):\n    if seen: raise KeyboardInterrupt\n    return seen.append(1) or 'a'"
+    assert "KeyboardInterrupt" in refused(f"diagnose.py {agent(source)} {SUPPORT} --gate")
 
 
 def test_a_gate_reuses_no_answer_of_an_interrupted_run():
@@ -222,7 +239,7 @@ def test_a_kind_that_the_log_can_test_and_the_agent_left_untested_is_no_pass():
         "import json, re\ndef reply(*given): return json.loads(re.sub(r'A\\d+', 'A1000', json.dumps(good(*given))))"
     )
     (result,) = launch(f"diagnose.py {agent(source)} {SUPPORT} --gate")
-    assert result.code == 1 and "usable steps under value swaps" in result.output
+    assert result.code == 1 and "another value than the log" in result.output
 
 
 def test_a_kind_that_a_small_sample_leaves_out_is_no_pass():
@@ -378,3 +395,17 @@ def test_tools_may_be_in_any_apis_form(tools):
     with endpoint(obeys) as (url, requests):
         succeed(f"diagnose.py --base-url {url} --model m --data log.jsonl --tools tools.json")
     assert requests[0]["tools"] == [{"type": "function", "function": NAMED | {"parameters": SCHEMA}}]
+
+
+def test_a_pool_with_a_header_alone_is_refused(commands):
+    Path("pool.csv").write_text("id,task\n")
+    assert "holds no task" in refused(f"perturb.py {ROOT}/examples/support.jsonl --pool pool.csv")
+
+
+def test_a_right_action_that_an_edit_has_made_wrong_is_refused():
+    data = write_records(Path("log.jsonl"), travel_log())
+    flags = f"diagnose.py {agent('from scripted import obeys as reply')} --data {data}"
+    succeed(f"{flags} --limit 1")
+    row = json.loads(Path("diagnosis/probes.jsonl").read_text())
+    row["swaps"][0]["replacement"] = "Please book me a train to Zell for next week."
+    assert '"right_action" still has' in refused(f"{flags} --probes {write_records(Path('edited.jsonl'), [row])}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tpnll.cli import UserError, digest, flag, json_object, warn, warn_once
+from tpnll.cli import UserError, digest, flag, json_object, masked, warn, warn_once
 from tpnll.perturb import Swap, arguments, chance, find_copies, last_step, same_goal, splice, swap_by_words
 
 Label = Literal["task", "admissible", "observation", "history", "instructions", "action"]
@@ -145,11 +145,20 @@ def markdown_marker(words: str) -> str:
 
 THOUGHT_END = re.compile(r"</think(?:ing)?>", re.I)
 THOUGHT = re.compile(r"\s*<think>(?P<thought>.*?)</think>\s*(?P<said>.*)", re.S)
-ACTION_MARKERS = (
-    re.compile(r"<action>((?:(?!<action>).)*?)</action>", re.I | re.S),
-    re.compile(r"^[ \t]*Action(?: \d+)?[ \t]*:(.*)", re.I | re.S | re.M),
-    re.compile(markdown_marker("Action") + "(.*)", re.I | re.S | re.M),
+OBSERVATION = re.compile(f"(?={markdown_marker('Observation')})", re.I | re.M)
+UNTIL_OBSERVATION = rf"(.*?)(?:{OBSERVATION.pattern}|\Z)"
+LABELLED_ACTIONS = (
+    re.compile(r"^[ \t]*(?:Action(?: \d+)?|Act)[ \t]*:" + UNTIL_OBSERVATION, re.I | re.S | re.M),
+    re.compile(markdown_marker("Action") + UNTIL_OBSERVATION, re.I | re.S | re.M),
 )
+CODE_BLOCK = r"^```[^\n]*\n((?:(?!^```).)*+)^```"
+ACTION_MARKERS = (  # the surest first
+    re.compile(r"<action>((?:(?!<action>).)*?)</action>", re.I | re.S),
+    *LABELLED_ACTIONS,
+    re.compile(r"<(execute\w*|command)>(?P<action>(?:(?!<\1>).)*?)</\1>", re.S),
+    re.compile(CODE_BLOCK + r"(?=\s*+\Z)", re.S | re.M),
+)
+CALL_TAG = re.compile(r"<(?:tool_call>|function=|invoke name=)")
 CODE = re.compile(r"```[\w-]*\n((?:(?!```).)+)```|`([^`]+)`", re.S)
 
 
@@ -186,7 +195,7 @@ def find_action(reply: str, pattern: re.Pattern[str] | None = None) -> tuple[Spa
     group = match.re.groupindex.get("action", match.lastindex or 0)
     start, end = _stripped(reply, *match.span(group if match[group] is not None else 0))
     code = CODE.fullmatch(reply, start, end)
-    if code and match.re in ACTION_MARKERS[1:]:
+    if code and match.re in LABELLED_ACTIONS:
         start, end = _stripped(reply, *code.span(code.lastindex or 0))
     return Span(start, end, "action"), True
 
@@ -378,13 +387,21 @@ def read_chats(path: str) -> list[Episode]:
     episodes = []
     for place, record in json_lines(path):
         try:
-            episodes.append(_chat(place, record))
+            episodes.append(_chat(place, without_keys(record)))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise UserError(f"{place} is no plain chat in OpenAI's form: {problem}. {OTHER_FORMATS}") from error
     if not episodes:
         raise UserError(f"{path} is empty. Give a file with an episode on each line.")
     return episodes
+
+
+def without_keys(record: Any) -> Any:
+    """A key is hidden as the log is read. Later a swap may have changed a digit of it, or a model have learnt it."""
+    hidden = masked(record)
+    if hidden != record:
+        warn_once("The log holds a key that is in the environment. It is read as [hidden].")
+    return hidden
 
 
 def _chat(name: str, record: dict[str, Any]) -> Episode:
@@ -417,10 +434,14 @@ def _message(turn: dict[str, Any]) -> Message:
     role, content = turn["role"].replace("developer", "system"), turn.get("content") or ""
     if unknown or role not in ("system", "user", "assistant", "tool") or turn.get("weight", 1) not in (0, 1):
         raise ValueError(f"a message has the role {role!r} and the fields {', '.join(turn)}")
-    if not isinstance(content, str) or (role == "assistant" and "<tool_call>" in content):
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        content = ("" if role == "assistant" else "\n").join(part["text"] for part in content)
+    if not isinstance(content, str) or (role == "assistant" and CALL_TAG.search(content)):
         raise ValueError("a message's content is not plain text")
     if role != "assistant":
         return Message(role, content, tool_call_id=turn["tool_call_id"] if role == "tool" else None)
+    if OBSERVATION.search(content, find_action(content)[0].end):
+        raise ValueError("a reply holds an observation")
     calls = []
     for call in turn.get("tool_calls") or ():
         given = call["function"]["arguments"] or {}
@@ -440,9 +461,12 @@ def with_copies(message: Message, task: str) -> Message:
 Replacer = Callable[[str, object], str | None]  # (task, seed) → another task, if there is one
 
 
-def pool_in(records: Iterable[tuple[str, Any]]) -> list[str]:
+def pool_in(path: str, records: Iterable[tuple[str, Any]]) -> list[str]:
     """From strings, or from objects with a "task"."""
-    return [text_field(place, row if isinstance(row, dict) else {"task": row}, "task") for place, row in records]
+    tasks = [text_field(place, row if isinstance(row, dict) else {"task": row}, "task") for place, row in records]
+    if not tasks:
+        raise UserError(f"{path} holds no task. Write one on each line.")
+    return tasks
 
 
 def pairs_in(path: str, records: Iterable[tuple[str, Any]]) -> dict[str, set[str]]:

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tpnll.agents import Agent, Answer, Question
-from tpnll.cli import Requests, UserError, digest, json_object, keep_secret, masked, need, warn
+from tpnll.agents import Agent, Answer, Question, responses
+from tpnll.agents.truncation import ContextCheck
+from tpnll.cli import Requests, UserError, digest, json_object, keep_secret, masked, need, warn, warn_once
 from tpnll.episodes import Style
 from tpnll.logs.readers import users_code
 
@@ -28,6 +29,9 @@ FIRST_WAIT = 1.0  # seconds before the first retry; each later one waits twice a
 LONGEST_WAIT = 60
 FULL_CONTEXT = re.compile(r"context.(length|size|window)|prompt is too long", re.I)  # as servers say it
 EMPTY = "the reply is empty"
+CUT = "the server cut a prompt to fit its context length"
+MORE_CONTEXT = "Give it a longer context, as with `OLLAMA_CONTEXT_LENGTH=32768 ollama serve`."
+WANTS_RESPONSES = re.compile(r"v1/responses|responses (api|endpoint)", re.I)
 USAGE = "prompt_tokens", "completion_tokens"
 # Gemini refuses a history whose calls it has not signed. This is its documented placeholder.
 UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -51,6 +55,7 @@ class RemoteAgent(Agent):
     def __init__(self, send: Callable[..., Answer], identity: Any, style: Style, requests: Requests) -> None:
         self.send, self.identity, self.style, self.requests = send, digest(identity), style, requests
         self.stopped, self.failures, self.was_asked = threading.Event(), 0, False
+        self.hiccups: list[str] = []  # the failures after which a retry got an answer
 
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
         if questions and not self.was_asked:  # the first goes alone, so that a wrong key costs one request
@@ -63,6 +68,9 @@ class RemoteAgent(Agent):
             except BaseException:
                 self.stopped.set()
                 raise
+        if self.hiccups:
+            warn(f"{len(self.hiccups):,} requests were answered only when tried again, as after: {self.hiccups[0]}")
+            self.hiccups.clear()
 
     def _counted(self, answer: Answer) -> Answer:
         self.failures = self.failures + 1 if answer.get("error") and not answer.get("context_full") else 0
@@ -75,9 +83,12 @@ class RemoteAgent(Agent):
 
     def _ask(self, question: Question) -> Answer:
         messages = [message.plain() for message in question.step.prompt]
+        cause = ""
         for attempt in range(self.requests.retries + 1):
             try:
-                return self.send(messages, list(question.step.tools), question.temperature)
+                answer = self.send(messages, list(question.step.tools), question.temperature)
+                self.hiccups += [cause] if attempt else []
+                return answer
             except NoReply as failure:
                 cause, wait = str(failure), max(failure.wait, FIRST_WAIT * 2**attempt * random.uniform(0.75, 1))
             except Failed as failure:
@@ -157,7 +168,8 @@ def endpoint_agent(
     if style.template_kwargs:
         body["chat_template_kwargs"] = style.template_kwargs
     endpoint = Endpoint(url, model, body, style.max_new_tokens, requests, key_variable)
-    return RemoteAgent(endpoint.send, [url, model, body, style.max_new_tokens], style, requests)
+    identity = [url, model, body, style.max_new_tokens] + (["responses"] if requests.api == "responses" else [])
+    return RemoteAgent(endpoint.send, identity, style, requests)
 
 
 @contextmanager
@@ -179,6 +191,13 @@ def _retry_after(header: str) -> float:
     return 0.0
 
 
+def _usage(completion: dict[str, Any]) -> dict[str, int]:
+    usage = completion.get("usage")
+    if isinstance(usage, dict) and all(isinstance(usage.get(name), int) for name in USAGE):
+        return {name: usage[name] for name in USAGE}
+    return {}
+
+
 class Endpoint:
     """A model behind the `openai` client. `RemoteAgent` does the retries."""
 
@@ -189,6 +208,7 @@ class Endpoint:
         self.model, self.body, self.max_tokens, self.key_variable = model, body, max_tokens, key_variable
         self.rejected: set[str] = set()  # the arguments that this model does not take
         self.signs_calls = self.has_answered = False
+        self.api, self.context = requests.api, ContextCheck(self._count)
         if not url.startswith(("http://", "https://")) or any(":" not in header for header in requests.header):
             raise UserError("Write a URL as http://localhost:8000/v1, and a --header as 'Name: value'.")
         self.headers = {name.strip(): value.strip() for name, value in (h.split(":", 1) for h in requests.header)}
@@ -208,17 +228,46 @@ class Endpoint:
             )
 
     def send(self, messages: list[Any], tools: list[Any], temperature: float) -> Answer:
+        completion = self._complete(messages, tools, temperature, self.max_tokens)
+        usage = _usage(completion)
+        if usage and self.context.was_cut(messages, tools, usage["prompt_tokens"], usage["completion_tokens"]):
+            warn_once(f"{self.model}: {CUT}. Its replies to such prompts are left out. {MORE_CONTEXT}")
+            raise Failed(f"{CUT}. {MORE_CONTEXT}")
+        choice = completion["choices"][0]
+        ending = choice.get("finish_reason")
+        if ending in ("content_filter", "refusal"):
+            raise Failed(f"the reply ended in a {ending.replace('_', ' ')}")
+        return _answer(choice["message"], cut_off=ending == "length") | ({"usage": usage} if usage else {})
+
+    def _count(self, messages: list[Any], tools: list[Any]) -> int | None:
+        try:
+            return _usage(self._complete(messages, tools, 0.0, responses.FEWEST_TOKENS)).get("prompt_tokens")
+        except Failed as failure:
+            if isinstance(failure, NoReply) and not FULL_CONTEXT.search(str(failure)):
+                raise
+            return None
+
+    def _post(self, api: str, messages: list[Any], options: dict[str, Any]) -> Any:
+        if api == "responses":
+            body = responses.request_of({"messages": messages} | options | self.body)
+            return self.client.responses.with_raw_response.create(model=self.model, extra_body=body)
+        create = self.client.chat.completions.with_raw_response.create
+        return create(model=self.model, messages=messages, extra_body=self.body, **options)
+
+    def _complete(self, messages: list[Any], tools: list[Any], temperature: float, max_tokens: int | None) -> Any:
+        """A chat completion. A request is sent again in another form if the server's refusal says which."""
+        api, signed = self.api or "chat", self.signs_calls
         limit = "max_completion_tokens" if "max_tokens" in self.rejected else "max_tokens"
-        options = {"temperature": temperature, limit: self.max_tokens, "tools": tools or None}
+        limit = "max_output_tokens" if api == "responses" else limit
+        options = {"temperature": temperature, limit: max_tokens, "tools": tools or None}
         options = {name: value for name, value in options.items() if value is not None and name not in self.rejected}
-        if signed := self.signs_calls:
+        if signed:
             for call in (call for message in messages for call in message.get("tool_calls", ())):
                 call["extra_content"] = UNSIGNED
         try:
-            create = self.client.chat.completions.with_raw_response.create
-            request = partial(create, model=self.model, messages=messages, extra_body=self.body, **options)
             # The client's own time-out is for each read, so a reply that trickles in would never meet it.
-            return self._read(_within(self.timeout, request, late=NoReply).text)
+            response = _within(self.timeout, partial(self._post, api, messages, options), late=NoReply)
+            return self._read(api, response.text)
         except self.openai.APIStatusError as error:
             status, cause = error.status_code, self._quoted(f"status {error.status_code}: {error.response.text}")
             if status in (408, 409, 429) or status >= 500:
@@ -230,6 +279,12 @@ class Endpoint:
                 raise UserError(f"Cannot reach the endpoint: {cause}\n{advice}") from None
             raise NoReply(cause) from None
 
+        if api == "chat" and status in (400, 404, 422) and WANTS_RESPONSES.search(cause):
+            if self.api == "chat":
+                raise UserError(f"The endpoint refuses: {cause}\nGive --api responses.")
+            warn_once(f"{self.model} asks for the Responses API, so requests use that.")
+            self.api = "responses"
+            return self._complete(messages, tools, temperature, max_tokens)
         moderated = re.search("moderat|flagged|content.(policy|filter)|guardrail|blocked", cause, re.I)
         if status == 401 or (status == 403 and not moderated):
             raise UserError(f"The endpoint refuses: {cause}\nCheck {self.key_variable} and --header.")
@@ -244,29 +299,23 @@ class Endpoint:
             self.signs_calls = True
         else:
             raise Failed(cause)
-        return self.send(messages, tools, temperature)
+        return self._complete(messages, tools, temperature, max_tokens)
 
-    def _read(self, text: str) -> Answer:
+    def _read(self, api: str, text: str) -> Any:
         """A response with status 200 may still be an error, or hold the part of a reply that came before one."""
         try:
-            response = json.loads(text)
-            choice = response["choices"][0]
-            message, ending = choice["message"], choice.get("finish_reason")
-        except (ValueError, LookupError, TypeError, RecursionError):
+            completion = responses.completion_of(json.loads(text)) if api == "responses" else json.loads(text)
+            choice = completion["choices"][0]
+            _, error = choice["message"], completion.get("error") or choice.get("error")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             if text.lstrip().startswith("<") and not self.has_answered:
                 advice = "Check the URL, which often ends in /v1."
                 raise UserError(f"The endpoint answers with a page, not a completion. {advice}") from None
             raise NoReply(f"the response holds no reply: {self._quoted(text)}") from None
         self.has_answered = True
-        if (error := response.get("error") or choice.get("error")) or ending == "error":
+        if error or choice.get("finish_reason") == "error":
             raise NoReply(f"the reply ended in an error: {self._quoted(str(error))}")
-        if ending in ("content_filter", "refusal"):
-            raise Failed(f"the reply ended in a {ending.replace('_', ' ')}")
-        answer = _answer(message, cut_off=ending == "length")
-        usage = response.get("usage")
-        if isinstance(usage, dict) and all(isinstance(usage.get(name), int) for name in USAGE):
-            answer["usage"] = {name: usage[name] for name in USAGE}
-        return answer
+        return completion
 
     def _quoted(self, text: str) -> str:
         return masked(text).strip()[:500]

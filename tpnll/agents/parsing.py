@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tpnll.cli import UserError
 from tpnll.episodes import Call, Message, Tools, agent_turn, calling, thinking
-from tpnll.logs.calls import CallReader, json_calls, readers_like
+from tpnll.logs.calls import CallReader, json_objects, readers_like
 from tpnll.tokens import CALL, EXAMPLE, QUESTION, REPLY, Template
 
 TRIAL: Call = ("find_book", {"code": "007", "count": 3, "shelves": ["a", "b"], "title": "two words", "used": True})
@@ -83,7 +83,7 @@ class ReplyParser:
         try:
             one, trials = self._said(CALL), [[TRIAL]]
         except UserError:  # the template shows no calls, and data that has some is refused for that
-            return json_calls
+            return json_objects
         two = ""
         with suppress(UserError):
             two, trials = self._said(calling(EXAMPLE, EXAMPLE)), [[TRIAL], [TRIAL, EXAMPLE]]
@@ -103,7 +103,7 @@ class ReplyParser:
     @property
     def writes_json_calls(self) -> bool:
         with suppress(UserError):
-            return json_calls(self._said(CALL))[1] == [EXAMPLE]
+            return json_objects(self._said(CALL))[1] == [EXAMPLE]
         return True
 
     def _parse_response(self, said: str, tools: Tools) -> tuple[str, list[Call]]:

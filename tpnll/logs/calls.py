@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from os.path import commonprefix
 from typing import Any
 
@@ -15,10 +15,18 @@ from tpnll.episodes import Call, Tools
 CallReader = Callable[[str, Tools], tuple[str, list[Call]]]
 
 JSON_CALL = re.compile(r'\{\s*"name"')
+FUNCTION = re.compile(r'(?:<(?:\w+:)?(?:tool_call|function_calls)>\s*+)?<(?:function=|invoke name=")([\w.-]+)"?>')
+PARAMETER = re.compile(r'<parameter(?:=| name=")([^<>"]+)"?>\n?((?:(?!<parameter[= ]).)*?)\n?</parameter>', re.S)
+JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 DECODER = json.JSONDecoder()
 
 
 def json_calls(text: str, tools: Tools = ()) -> tuple[str, list[Call]]:
+    """The calls in a reply whose template is not known, with their arguments as JSON values."""
+    return function_tags(text, tools) if FUNCTION.search(text) else json_objects(text, tools)
+
+
+def json_objects(text: str, tools: Tools = ()) -> tuple[str, list[Call]]:
     """Calls written as {"name": ..., "arguments": ...}, in any wrapping."""
     before, calls, end = text, list[Call](), 0
     while match := JSON_CALL.search(text, end):
@@ -29,9 +37,23 @@ def json_calls(text: str, tools: Tools = ()) -> tuple[str, list[Call]]:
     return before, calls
 
 
+def function_tags(text: str, tools: Tools = ()) -> tuple[str, list[Call]]:
+    """Calls written as `<function=name>` or `<invoke name="name">`, with a tag for each argument or one JSON object."""
+
+    def arguments(body: str, schema: dict[str, Any]) -> Any:
+        if body.lstrip().startswith("{"):
+            return json_arguments(body, schema)
+        rest = PARAMETER.sub("", body).strip()
+        if rest and not rest.startswith(("</function>", "</invoke>")):  # the closing tag is often a stop word
+            raise ValueError("a call holds more than its arguments")
+        return tagged_arguments(PARAMETER, body, schema)
+
+    return headed_calls(FUNCTION, arguments, text, tools)
+
+
 def readers_like(one: str, two: str) -> Iterator[CallReader]:
     """Readers that may suit a template which writes EXAMPLE as `one`, and twice as `two` if it can."""
-    yield json_calls
+    yield json_objects
     parts = re.fullmatch(r"(.*?)NAME.*?KEY1(.*?)VALUE1(.*?)KEY2.*", one, re.S)
     if not parts or not parts[1].strip():
         return
@@ -56,39 +78,66 @@ def headed_calls(
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
     before, *rest = heading.split(text)
     bodies = zip(rest[::2], rest[1::2], strict=True)
-    return before, [(name, arguments(body, schemas.get(name, {}).get("properties") or {})) for name, body in bodies]
+    return before, [(name, arguments(body, schemas.get(name, {}))) for name, body in bodies]
 
 
-def json_arguments(text: str, properties: dict[str, Any]) -> Any:
+def json_arguments(text: str, schema: dict[str, Any]) -> Any:
     return DECODER.raw_decode(text, text.index("{"))[0]
 
 
-def quoted_arguments(quote: str, text: str, properties: dict[str, Any]) -> Any:
+def quoted_arguments(quote: str, text: str, schema: dict[str, Any]) -> Any:
     """JSON with bare keys, and with a token of its own around each string."""
     parts = text.split(quote)
     parts[1::2] = map(json.dumps, parts[1::2])
     parts[::2] = [
         re.sub(r"([{,])\s*([^{}\[\],:]+):", r'\1"\2":', part).replace(":None", ":null") for part in parts[::2]
     ]
-    return json_arguments("".join(parts), properties)
+    return json_arguments("".join(parts), schema)
 
 
-def tagged_arguments(pair: re.Pattern[str], text: str, properties: dict[str, Any]) -> Any:
+def tagged_arguments(pair: re.Pattern[str], text: str, schema: dict[str, Any]) -> Any:
     """A tag around each value. Strings have no quotes, so only the schema tells "7" from 7."""
-    arguments = {}
-    for key, value in pair.findall(text):
-        arguments[key] = value
-        if not takes_text(properties.get(key)):
-            with suppress(ValueError):
-                arguments[key] = literal(value)
-    return arguments
+    return {key: typed(value, argument_types(schema, key)) for key, value in pair.findall(text)}
 
 
-def takes_text(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    choices = schema.get("anyOf") or schema.get("oneOf") or []
-    return "string" in (schema.get("type") or "") or any(map(takes_text, choices))
+def typed(text: str, types: set[str]) -> Any:
+    """The value that a text stands for. If no type is known, "3.10" stays text, because 3.1 is written otherwise."""
+    if "string" in types:
+        return None if "null" in types and text in ("None", "null") else text
+    try:
+        value = literal(text)
+    except ValueError:
+        return text
+    is_exact = isinstance(value, list | dict) or text.strip() in (str(value), json.dumps(value))
+    return value if types or (is_exact and not isinstance(value, str)) else text
+
+
+def argument_types(parameters: Any, name: str) -> set[str]:
+    """The JSON types that a tool's `parameters` allow for one argument. None are known if the set is empty."""
+
+    def field(schema: Any, key: str) -> Any:
+        return schema.get(key) if isinstance(schema, dict) else None
+
+    def members(schema: Any, key: str) -> list[Any]:
+        value = field(schema, key)
+        return value if isinstance(value, list) else [] if value is None else [value]
+
+    types, followed, waiting = set[str](), set[str](), [field(field(parameters, "properties"), name)]
+    while waiting:
+        schema = waiting.pop()
+        values = members(schema, "enum") + members(schema, "const")
+        types.update(map(str, members(schema, "type")), map(json_type, values))
+        if isinstance(schema, dict) and (schema.get("nullable") or schema.get("default", "") is None):
+            types.add("null")
+        waiting += members(schema, "anyOf") + members(schema, "oneOf") + members(schema, "allOf")
+        for reference in set(map(str, members(schema, "$ref"))) - followed:
+            followed.add(reference)
+            waiting.append(reduce(field, reference.split("/")[1:], parameters))
+    return types
+
+
+def json_type(value: Any) -> str:
+    return JSON_TYPES.get(type(value), "null")
 
 
 def python_calls(opener: str, text: str, tools: Tools) -> tuple[str, list[Call]]:

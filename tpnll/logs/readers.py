@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -22,9 +23,11 @@ def users_code(what: str) -> Iterator[None]:
     """Whatever a user's code raises becomes a message. That includes `sys.exit`, whose 0 would pass a gate."""
     try:
         yield
-    except (KeyboardInterrupt, UserError):
+    except UserError:
         raise
     except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise  # Ctrl-C reaches no other thread
         raise UserError(f"{what} failed with {masked(repr(error))}") from error
 
 
@@ -51,7 +54,7 @@ class Reader:
             return on_bad(f"{name}: {error}")
         for number, record in enumerate(records, 1):
             place = f"{name} episode {number}"
-            if not (isinstance(record, dict) and isinstance(record.get("messages"), list)):
+            if not (isinstance(record, dict) and isinstance(record.get("messages", record.get("model_calls")), list)):
                 on_bad(f"{place}: {self.file} yielded {record!r:.60}. {CONTRACT}")
             elif problem := unreadable(record):
                 on_bad(f"{place}: {problem}")

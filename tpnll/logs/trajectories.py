@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from tpnll import cli
 from tpnll.cli import UserError
-from tpnll.episodes import Episode, Step
+from tpnll.episodes import CALL_TAG, Episode, Step, find_action, markdown_marker, without_keys
 from tpnll.logs.formats import COMPLETION, CONVERSATION, PROMPT, read_log
 from tpnll.logs.formats.fields import pick
 from tpnll.logs.formats.harnesses import plain_record
+from tpnll.logs.formats.sessions import sessions
 from tpnll.logs.formats.turns import Log, is_turn
 from tpnll.logs.readers import Reader
 from tpnll.logs.records import Records, data_files, file_records, refuse
@@ -22,6 +23,8 @@ from tpnll.logs.tasks import Found, find_task, labelled_steps
 
 EPISODE_ID = ("episode_id", "traj_id", "traj_uid", "trajectory_id", "conversation_id", "episode", "env_id")
 STEP_NUMBER = ("step", "turn", "step_id", "step_idx", "step_index", "turn_id", "turn_idx", "turn_index")
+STRUCTURE = re.compile(markdown_marker("Thought|Think|Reasoning") + r"|^```|</[\w:-]+>", re.I | re.M)
+NO_MARKER = "a reply has a thought, code or tags but no known marker, so all of it is the action; see --action-pattern"
 EXPLAINED = 20  # skipped records whose problem is told in full; the others are listed by place
 
 
@@ -52,8 +55,9 @@ def read_episodes(
 
     rows: list[Row] = []
     for name, file in data_files(Path(path), any_kind=bool(reader)):
-        for place, record in conversations(records_of(name, file, on_bad)):
+        for place, record in conversations(sessions(records_of(name, file, on_bad))):
             try:
+                record = without_keys(record)
                 log = read_log(record, actions)
                 rows.append(Row(name, place, *episode_and_step(record), log, find_task(log, tasks)))
             except UserError as error:
@@ -103,13 +107,17 @@ def check_actions(labelled: Sequence[tuple[Row, Episode]], pattern: re.Pattern[s
     for row, episode in labelled:
         if not all(episode.actions):
             row.log.doubts["a reply has no action, and is kept as a step"] = episode.task
+        has_calls = any(step.reply.tool_calls for step in episode.steps)
         for text in (step.reply.content for step in episode.steps if not step.reply.tool_calls):
+            said = text.rpartition("</think>")[2]
             if pattern and pattern.search(text):
                 matched = True
             elif pattern:
                 row.log.doubts["--action-pattern does not match a reply, which is read as without it"] = text
-            elif "<tool_call>" in text.rpartition("</think>")[2]:
-                row.log.doubts["a <tool_call> was not read as a call, and stays text"] = text
+            elif CALL_TAG.search(said):
+                row.log.doubts["a tagged call was not read as a call, and stays text"] = text
+            elif not has_calls and STRUCTURE.search(said) and not find_action(text)[1]:
+                row.log.doubts[NO_MARKER] = text
     if pattern and labelled and not matched:
         raise UserError(f"--action-pattern {pattern.pattern!r} matches no reply without a tool call. Fix the pattern.")
 
@@ -162,7 +170,7 @@ def collection(record: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(record, 1))
     if not isinstance(record, dict) or pick(record, *CONVERSATION, *PROMPT, "text", "rejected") is not None:
         return []
-    if pick(record, "request", "responses_create_params") is not None:
+    if pick(record, "request", "responses_create_params", "model_calls") is not None:
         return []
     if inner := [(key, value) for key, value in record.items() if isinstance(value, list) and collection(value)]:
         return inner

@@ -33,10 +33,10 @@ def read_pool(path: str) -> list[str]:
         if not text:
             raise UserError(f"{path} is empty. Give one task a line.")
         if any(TASK_HEADER.search(line) for line in text.split("\n", 20)[:20]):
-            return pool_in(table_rows(Path(path).name, text, refuse))
+            return pool_in(path, table_rows(Path(path).name, text, refuse))
         if not JSON_START.match(text):
             return task_lines(path, text)
-    return pool_in(read_records(path))
+    return pool_in(path, read_records(path))
 
 
 def task_lines(path: str, text: str) -> list[str]:

@@ -7,9 +7,10 @@ from typing import Any
 from tpnll.cli import UserError
 from tpnll.episodes import find_action
 from tpnll.logs.formats.apis import plain_request
-from tpnll.logs.formats.fields import CONTENT, READER, Turn, as_text, listed, pick
+from tpnll.logs.formats.fields import COMPACTION, CONTENT, READER, Turn, as_text, listed, pick
 from tpnll.logs.formats.text import END, transcript, untemplated
 from tpnll.logs.formats.tools import tool_schemas
+from tpnll.logs.formats.traces import traced
 from tpnll.logs.formats.turns import Log, add_turns, is_turn, role_name, role_of
 from tpnll.logs.records import parse_cell, without_nulls
 
@@ -26,6 +27,8 @@ def read_log(record: Any, action_pattern: re.Pattern[str] | None = None) -> Log:
         raise UserError("the record is a preference pair. Keep the chosen conversation alone, under `messages`.")
     own_pattern = pick(record, "action_pattern")
     action_pattern = action_pattern or (own_pattern if isinstance(own_pattern, re.Pattern) else None)
+    if pick(record, "model_calls"):
+        record = record | traced(listed(pick(record, "model_calls")))
     record = plain_request(record)
     task = pick(record, "task", "task_description", "goal", "instruction_text")
     log = Log(tools=tool_schemas(pick(record, "tools", "functions") or other_tools(record)))
@@ -47,6 +50,10 @@ def read_log(record: Any, action_pattern: re.Pattern[str] | None = None) -> Log:
             turns = turns + reply_beside(record, turns)
     if pick(record, "format") and pick(record, "game"):  # our own recording, where a garbled call was played as text
         turns = [turn | {"verbatim": True} if isinstance(turn, dict) else turn for turn in turns]
+    if COMPACTION in turns:
+        end = turns.index(COMPACTION)
+        log.doubts["an episode ends where the agent's context was compacted"] = f"after turn {end} of {len(turns)}"
+        turns = turns[:end]
     system = pick(record, "system", "system_prompt")
     if system and turns and role_of(turns[0]) != "system":
         given, turns = given + 1, [{"role": "system", "content": system}, *turns]

@@ -10,21 +10,37 @@ LANGCHAIN_ROLES = ("human", "ai", "system", "tool", "function", "chat")
 
 def plain_turn(turn: Any) -> Any:
     """A turn with a role, whichever API wrote it. Anything else stays as it is."""
-    if not isinstance(turn, dict) or pick(turn, *ROLE) is not None:
+    if not isinstance(turn, dict):
         return turn
+    if pick(turn, *ROLE) is not None:
+        return with_extras(turn)
     if pick(turn, "parts") is not None:  # Gemini's default role
         return turn | {"role": "user"}
     return responses_item(turn) or langchain_message(turn) or turn
 
 
+def with_extras(turn: Turn) -> Turn:
+    """LangChain and LlamaIndex keep a provider's own fields under `additional_kwargs`."""
+    extra = pick(turn, "additional_kwargs")
+    if not extra:
+        return turn
+    found = {key: pick(extra, key) for key in ("tool_call_id", "reasoning_content")}
+    found["tool_calls"] = pick(extra, "tool_calls") or pick(extra, "function_call")
+    return turn | {key: value for key, value in found.items() if value and not pick(turn, key)}
+
+
 def responses_item(item: dict[str, Any]) -> Turn | None:
-    kind, call_id = pick(item, "type"), pick(item, "call_id")
-    if kind in ("function_call", "custom_tool_call"):
-        arguments = pick(item, "arguments") if kind == "function_call" else {"input": pick(item, "input")}
-        call = {"id": call_id, "name": pick(item, "name"), "arguments": arguments}
+    """A call that the client runs has a `call_id`, also that of a built-in tool, such as a `shell_call`."""
+    kind, call_id = str(pick(item, "type")), pick(item, "call_id")
+    is_clients = call_id or kind.startswith(("function", "custom"))
+    if is_clients and kind.endswith("_call"):
+        arguments = pick(item, "arguments", "action", "operation")
+        if kind == "custom_tool_call":
+            arguments = {"input": pick(item, "input")}
+        call = {"id": call_id, "name": pick(item, "name") or kind.removesuffix("_call"), "arguments": arguments}
         return {"role": "assistant", "tool_calls": [call]}
-    if kind in ("function_call_output", "custom_tool_call_output"):
-        return {"role": "tool", "tool_call_id": call_id, "content": pick(item, "output") or ""}
+    if is_clients and kind.endswith("_output"):
+        return {"role": "tool", "tool_call_id": call_id, "content": pick(item, "output", "tools") or ""}
     if kind == "reasoning":
         return {"role": "assistant", "content": [item]}
     return None
@@ -38,21 +54,17 @@ def langchain_message(message: dict[str, Any]) -> Turn | None:
     role = str(kind).lower().removesuffix("chunk").removesuffix("message")
     if role not in LANGCHAIN_ROLES or pick(fields, "content") is None:
         return None
-    extra, calls = pick(fields, "additional_kwargs"), listed(pick(fields, "tool_calls"))
-    content = pick(fields, "content")
+    content, calls = pick(fields, "content"), listed(pick(fields, "tool_calls"))
     if calls and isinstance(content, list):  # a provider's own blocks repeat the calls
         content = [part for part in content if pick(part, "type") not in ("tool_use", "tool_call", "function_call")]
     calls += listed(pick(fields, "invalid_tool_calls"))
-    return fields | {
-        "role": pick(fields, "role") or role,
-        "content": content,
-        "tool_calls": calls or pick(extra, "tool_calls", "function_call"),
-        "reasoning_content": pick(extra, "reasoning_content"),
-    }
+    return with_extras(fields | {"role": pick(fields, "role") or role, "content": content, "tool_calls": calls})
 
 
 def plain_part(part: Any) -> Any:
     """A part of a message with a `type`. Gemini and Bedrock tell a part's type by its key."""
+    if pick(part, "type") == "tool_call_response":  # OpenTelemetry's
+        return {"type": "tool_result", "tool_call_id": pick(part, "id"), "content": pick(part, "response", "result")}
     if not isinstance(part, dict) or pick(part, "type") is not None:
         return part
     return gemini_part(part) or bedrock_block(part) or part

@@ -9,9 +9,9 @@ from tpnll.cli import UserError
 ROLE, CONTENT = ("role", "from", "speaker"), ("content", "value", "text", "parts", "system_prompt")
 READER = "give --reader FILE.py, which turns any shape into messages (see docs/data.md)"
 
-Turn = dict[
-    str, Any
-]  # a message as a log has it. A `verbatim` one is a whole reply or result, with no calls in its text.
+# A message as a log has it. A `verbatim` one is a whole reply or result, with no calls in its text.
+Turn = dict[str, Any]
+COMPACTION = {"role": "compaction"}  # from here on, the agent saw a summary in the place of the earlier turns
 
 
 def pick(record: Any, *keys: str) -> Any:

@@ -1,10 +1,11 @@
 """Conversations that are written as text: in a chat template, as a transcript, or with tool calls in tags."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
-from tpnll.episodes import THOUGHT_END, markdown_marker, thinking
-from tpnll.logs.calls import literal
+from tpnll.episodes import OBSERVATION, THOUGHT_END, Tools, find_action, markdown_marker, thinking
+from tpnll.logs.calls import function_tags, literal
 from tpnll.logs.formats.fields import Turn, pick
 
 TEMPLATES = (  # a turn's header and its end: ChatML, Llama 3, Gemma, Zephyr and Phi
@@ -16,8 +17,8 @@ TEMPLATES = (  # a turn's header and its end: ChatML, Llama 3, Gemma, Zephyr and
 BEGIN = r"\s*+(?:<\|begin_of_text\|>|<bos>|<s>)?\s*+"
 END = re.compile(r"(?:(?:<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>|<end_of_turn>|</s>)\s*+){1,2}\Z")
 THOUGHT = re.compile(r"(?:think|thought|reasoning|plan|action ?path) ?:", re.I)
-OBSERVATION = re.compile(f"(?={markdown_marker('Observation')})", re.I | re.M)
-REPLY = re.compile(markdown_marker("Thought|Action"), re.I | re.M)
+BARE_OBSERVATION = re.compile(markdown_marker("Observation"), re.I)
+REPLY = re.compile(markdown_marker("Thought|Action|Final Answer"), re.I | re.M)
 TAGGED_CALL = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.S)
 TAGGED_RESULT = re.compile(r"<tool_response>((?:(?!</?tool_response>).)*+)</tool_response>", re.S)
 
@@ -46,8 +47,7 @@ def transcript(text: str) -> list[Turn]:
     turns = []
     if OBSERVATION.search(text):
         for block in OBSERVATION.split(text):
-            cut = reply.start() if (reply := REPLY.search(block)) else len(block)
-            turns += [("user", block[:cut]), ("assistant", block[cut:])]
+            turns += observation_and_reply(block)
     if not any(content for _, content in turns[1::2]):
         opening, *rest = re.split(r"^[ \t]*+>[ \t]*+(.*)", text, flags=re.M)
         turns, thoughts = [("user", opening)], []
@@ -57,16 +57,44 @@ def transcript(text: str) -> list[Turn]:
             else:
                 turns += [("assistant", thinking("\n".join(thoughts)) + line), ("user", answer)]
                 thoughts = []
+    return spoken(turns)
+
+
+def played_out(reply: str, pattern: re.Pattern[str] | None) -> list[Turn]:
+    """The turns of a reply that goes on past its action, with `Observation:`. Of any other reply, none."""
+    action, is_marked = find_action(reply, pattern)
+    seen = OBSERVATION.search(reply, action.end) if is_marked else None
+    if not seen:
+        return []
+    turns = [("assistant", reply[: seen.start()])]
+    for block in OBSERVATION.split(reply[seen.start() :]):
+        turns += observation_and_reply(block)
+    # A bare `Observation:` is the stop word at which the reply was ended.
+    return spoken([(role, text) for role, text in turns if not BARE_OBSERVATION.fullmatch(text.strip())])
+
+
+def observation_and_reply(block: str) -> list[tuple[str, str]]:
+    reply = REPLY.search(block)
+    cut = reply.start() if reply else len(block)
+    return [("user", block[:cut]), ("assistant", block[cut:])]
+
+
+def spoken(turns: list[tuple[str, str]]) -> list[Turn]:
     return [{"role": role, "content": text.strip(), "verbatim": True} for role, text in turns if text.strip()]
 
 
-def tagged_calls(reply: str) -> tuple[str, list[Any]]:
-    """A reply without its Hermes-style calls, and those calls. If one is no named object, all stay text."""
+def tagged_calls(reply: str, tools: Tools) -> tuple[str, list[Any]]:
+    """A reply without the calls that it has in tags, and those calls. If one cannot be read, all stay text."""
     start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
-    calls = [tagged_value(body) for body in TAGGED_CALL.findall(reply, start)]
-    if not calls or not all(isinstance(pick(call, "name"), str) for call in calls):
-        return reply, []
-    return (reply[:start] + TAGGED_CALL.sub("", reply[start:])).strip(), calls
+    thought, said = reply[:start], reply[start:]
+    calls = [tagged_value(body) for body in TAGGED_CALL.findall(said)]
+    if calls and all(isinstance(pick(call, "name"), str) for call in calls):
+        return (thought + TAGGED_CALL.sub("", said)).strip(), calls
+    with suppress(ValueError, RecursionError):
+        before, functions = function_tags(said, tools)
+        if functions:
+            return (thought + before).strip(), [{"name": name, "arguments": given} for name, given in functions]
+    return reply, []
 
 
 def tagged_results(text: str) -> list[Turn]:

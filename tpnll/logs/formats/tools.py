@@ -1,18 +1,22 @@
-"""Tool schemas in the forms of OpenAI, Anthropic, MCP, Gemini and Bedrock, each turned into OpenAI's."""
+"""Tool schemas in OpenAI's function form: from its other forms, Anthropic, MCP, Gemini, Bedrock, or the calls alone."""
 
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from tpnll.cli import UserError
+from tpnll.cli import UserError, warn_once
+from tpnll.episodes import ToolCall
+from tpnll.logs.calls import json_type
 from tpnll.logs.formats.fields import as_text, listed, pick
 from tpnll.logs.records import parse_cell, without_nulls
 
-WRAPPERS = "result", "toolconfig", "tools", "functions", "function", "toolspec"
+WRAPPERS = "result", "toolconfig", "tools", "functions", "function", "custom", "toolspec"
 GEMINI_WRAPPERS = "functiondeclarations", "function_declarations"
 GEMINI_FIELDS = ["name", "description", "parameters"]
 PARAMETERS = "parameters", "input_schema", "inputschema", "parametersjsonschema", "parameters_json_schema"
-NOT_SHOWN = "type", "outputschema", "annotations", "title", "_meta", "icons", "execution"  # no model sees these
+FIELDS = *GEMINI_FIELDS, "strict"
 NO_FUNCTIONS = "cachepoint", "googlesearch", "google_search", "codeexecution", "code_execution", "urlcontext"
 TYPES = "OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL"  # as Gemini writes them
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -36,29 +40,61 @@ def _functions(tools: Any) -> Iterator[dict[str, Any]]:
         if pick(tool, *GEMINI_WRAPPERS) is not None:
             declared = _functions(without_nulls(pick(tool, *GEMINI_WRAPPERS)))  # its SDK writes null for what is unset
             yield from ({key: one[key] for key in GEMINI_FIELDS if key in one} for one in declared)
+        elif _is_built_in(tool):
+            warn_once(f"The provider's own tool {pick(tool, 'type')!s:.60} has no schema in the log, and is left out.")
         elif isinstance(pick(tool, "name"), str) and not pick(tool, "function", "tools"):  # a namespace has a name too
             yield _function(tool)
         elif isinstance(pick(tool, *WRAPPERS), dict | list):
-            yield from _functions(pick(tool, *WRAPPERS))
+            inner = pick(tool, *WRAPPERS)
+            yield from _functions(inner | {"type": "custom"} if isinstance(pick(tool, "custom"), dict) else inner)
         elif pick(tool, *NO_FUNCTIONS) is None:
             raise UserError(f"the tools are not a list of schemas: {tool!r:.80} has no `name`. Give each one a name.")
 
 
+def _is_built_in(tool: Any) -> bool:
+    """Such as OpenAI's {"type": "web_search"}, or Anthropic's {"type": "bash_20250124", "name": "bash"}."""
+    has_own_type = pick(tool, "type") not in (None, "function", "custom", "object")
+    return has_own_type and pick(tool, *PARAMETERS, *WRAPPERS) is None
+
+
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    """The fields keep their order, which a chat template shows."""
+    """The fields keep their order, which a chat template shows. Only OpenAI's own form keeps unknown ones."""
+    schema = pick(tool, *PARAMETERS)
+    if schema is None:
+        schema = next((value for value in tool.values() if pick(value, "properties") is not None), None)
+    is_foreign = pick(tool, "type", *PARAMETERS[1:]) is not None
     function = {}
     for key, value in tool.items():
         name = key.strip().lower()
-        if name in PARAMETERS or (name not in NOT_SHOWN and pick(value, "properties") is not None):
-            schema = parse_cell(value, "a tool's parameters") if isinstance(value, str) else value
-            function["parameters"] = _with_json_types(pick(schema, "json") or schema)
-        elif name not in NOT_SHOWN:
-            function[name if name in ("name", "description") else key] = value
-    return (
-        function | {"parameters": FREE_TEXT}
-        if pick(tool, "type") == "custom" and "parameters" not in function
-        else function
-    )
+        if value is schema and schema is not None:
+            parsed = parse_cell(schema, "a tool's parameters") if isinstance(schema, str) else schema
+            function["parameters"] = _with_json_types(pick(parsed, "json") or parsed)
+        elif not is_foreign or (name in FIELDS and value is not None):
+            function[name if name in FIELDS else key] = value
+    if pick(tool, "type") == "custom":
+        function.setdefault("parameters", FREE_TEXT)
+    return function
+
+
+def inferred_schemas(calls: Iterable[ToolCall]) -> dict[str, dict[str, Any]]:
+    """Each called tool's schema, as far as its calls show it. An argument has a type if all its values share one."""
+    seen: dict[str, dict[str, set[str]]] = {}
+    for call in calls:
+        arguments = seen.setdefault(call.name, defaultdict(set))
+        for key, value in json.loads(call.arguments).items():
+            arguments[key].add(json_type(value))
+    schemas = {}
+    for name, arguments in sorted(seen.items()):
+        properties = {key: _of_types(types) for key, types in arguments.items()}
+        function = {"name": name, "parameters": {"type": "object", "properties": properties}}
+        schemas[name] = {"type": "function", "function": function}
+    return schemas
+
+
+def _of_types(types: set[str]) -> dict[str, Any]:
+    if types == {"array"}:
+        return {"type": "array", "items": {}}  # OpenAI refuses an array without `items`
+    return {"type": min(types)} if len(types) == 1 else {}
 
 
 def _with_json_types(schema: Any, key: str = "") -> Any:

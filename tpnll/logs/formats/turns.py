@@ -9,10 +9,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from tpnll.cli import UserError
-from tpnll.episodes import Message, ToolCall, agent_turn, find_action, split_thought, thinking
+from tpnll.episodes import CALL_TAG, Message, ToolCall, agent_turn, find_action, split_thought, thinking
 from tpnll.logs.formats.apis import plain_part, plain_turn
-from tpnll.logs.formats.fields import CONTENT, READER, ROLE, Turn, as_json, as_text, listed, pick
-from tpnll.logs.formats.text import tagged_calls, tagged_results
+from tpnll.logs.formats.fields import CONTENT, READER, ROLE, Turn, as_json, as_text, listed, nested, pick
+from tpnll.logs.formats.text import played_out, tagged_calls, tagged_results
 from tpnll.logs.records import parse_json, unreadable
 
 FLAG = ("loss", "weight", "train", "trainable", "loss_mask", "loss_weight")
@@ -73,12 +73,14 @@ def role_of(turn: Any) -> Any:
 
 def add_turns(log: Log, turns: list[Turn], given: int, pattern: re.Pattern[str] | None) -> None:
     """Append the turns as messages. The first `given` of them are a row's prompt."""
-    entries = list(whole_replies(list(read_entries(turns, pattern)), given))
+    entries = list(whole_replies(list(read_entries(turns, pattern, log)), given))
     waiting: dict[str, ToolCall] = {}
     for i, (message, turn, number, trained) in enumerate(entries):
         try:
             may_answer = waiting and message.role in ("user", "tool") and not pick(turn, "verbatim")
             tagged = tagged_results(message.content) if may_answer else []
+            if may_answer and entries[i - 1].turn.get("tagged"):  # such a harness speaks as the user
+                message = replace(message, role="tool")
             for result in tagged:
                 call_id = message.tool_call_id if len(tagged) == 1 else None
                 answer = replace(message, role="tool", content=result["content"], tool_call_id=call_id)
@@ -99,14 +101,33 @@ def add_turns(log: Log, turns: list[Turn], given: int, pattern: re.Pattern[str] 
             log.shown = len(log.messages)
 
 
-def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None) -> Iterator[Entry]:
+def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None, log: Log) -> Iterator[Entry]:
     for number, turn in enumerate(map(plain_turn, turns), 1):
         try:
             flag = pick(turn, *FLAG) if role_of(turn) == "assistant" else None
-            for message, source in turn_messages(turn, pattern):
-                yield Entry(message, source, number, None if flag is None else is_trained(flag))
+            for whole, source in turn_messages(turn, pattern):
+                for message, part in unfolded(whole, source, log):
+                    yield Entry(message, part, number, None if flag is None else is_trained(flag))
         except UserError as error:
             raise UserError(f"turn {number}: {error}") from error
+
+
+def unfolded(message: Message, turn: Turn, log: Log) -> list[tuple[Message, Turn]]:
+    """A reply's text may hold its tool calls, or the observations and replies that followed it."""
+    text, pattern = message.content, message.action_pattern
+    if message.role != "assistant" or message.tool_calls or pick(turn, "verbatim"):
+        return [(message, turn)]
+    if CALL_TAG.search(text) and not (pattern and pattern.search(text)):
+        said, calls = tagged_calls(text, log.tools)
+        problem = unreadable(calls)
+        if problem:
+            raise UserError(f"the tool call: {problem}")
+        if calls:
+            return [(agent_turn(said, tuple(map(tool_call, calls)), pattern), turn | {"tagged": True})]
+    parts = played_out(text, pattern)
+    if len(parts) > 1:
+        log.doubts["a reply holds an observation, which is read as the environment's and not trained"] = text
+    return [pair for part in parts for pair in turn_messages(part, pattern)] or [(message, turn)]
 
 
 def whole_replies(entries: list[Entry], given: int) -> Iterator[Entry]:
@@ -129,7 +150,8 @@ def is_finished(entry: Entry, following: Message, answered: bool) -> bool:
     """Whether the agent's next message is a new reply, because the log left out what the agent saw in between."""
     if entry.message.tool_calls:
         return not (following.tool_calls or answered)
-    return pick(entry.turn, "verbatim") is True or find_action(entry.message.content, entry.message.action_pattern)[1]
+    is_marked = find_action(entry.message.content, entry.message.action_pattern)[1]
+    return pick(entry.turn, "verbatim") is True or (is_marked and not following.tool_calls)
 
 
 def joined(reply: list[Entry]) -> Entry:
@@ -138,7 +160,7 @@ def joined(reply: list[Entry]) -> Entry:
     thoughts, texts = zip(*(split_thought(entry.message.content) for entry in reply), strict=True)
     content = thinking("\n".join(filter(None, map(str.strip, thoughts)))) + "\n\n".join(filter(str.strip, texts))
     calls = tuple(call for entry in reply for call in entry.message.tool_calls)
-    return reply[0]._replace(message=agent_turn(content, calls, reply[0].message.action_pattern))
+    return reply[-1]._replace(message=agent_turn(content, calls, reply[0].message.action_pattern))
 
 
 def is_trained(flag: Any) -> bool:
@@ -179,10 +201,6 @@ def turn_messages(turn: Turn, pattern: re.Pattern[str] | None = None) -> list[tu
             )
     if role == "assistant":
         text = thinking("\n".join(thoughts)) + "".join(texts)
-        if not calls and "<tool_call>" in text and not pick(turn, "verbatim"):
-            text, calls = tagged_calls(text)
-            if problem := unreadable(calls):
-                raise UserError(f"the tool call: {problem}")
         return [*results, (agent_turn(text, tuple(map(tool_call, calls)), pattern), turn)]
     if calls or not (texts or results):
         raise UserError(f"a {role} turn has {'a tool call' if calls else 'no `content`'}. Give it text alone.")
@@ -201,7 +219,9 @@ def thought_texts(part: dict[str, Any], body: Any) -> list[str]:
 
 
 def tool_call(call: Any) -> ToolCall:
-    function = inner if isinstance(inner := pick(call, "function"), dict) else call
+    function = pick(call, "function") if isinstance(pick(call, "function"), dict) else call
+    if pick(call, "custom") is not None:  # a custom tool takes one text
+        function = {"name": nested(call, "custom", "name"), "arguments": {"input": nested(call, "custom", "input")}}
     name = pick(function, "name", "function_name", "function")
     written = pick(function, "arguments", "parameters", "input", "args") or {}
     arguments = parse_json(written, "the tool call's arguments") if isinstance(written, str) else written
