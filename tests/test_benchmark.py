@@ -1,7 +1,11 @@
 """That the benchmarks run, and that their contenders agree. Nothing here asserts a time."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
+from conftest import ROOT
 from tiny import kitchen_records, save_tiny, write_records
 
 from experiments.benchmarks import gpu, peers, speed, timing
@@ -21,9 +25,9 @@ def run(tmp_path, monkeypatch, capsys):
 
 def test_the_trainers_agree_on_the_loss(run):
     pytest.importorskip("trl")
-    shown = run("sft", "naive", "styles", "sharing", "length")
+    shown = run("sft", "naive", "styles", "sharing", "length", "dry_run")
     assert all(row in shown for row in ("| The margin", "| Relabel", "| TRL on our"))
-    assert [shown.count(row) for row in ("| TRL, plain", "| Four passes", "| One tree", "| 20 steps")] == [3, 2, 2, 1]
+    assert [shown.count(row) for row in ("| TRL, plain", "| Four passes", "| One tree", "| 20 ")] == [3, 2, 2, 2]
 
 
 def test_a_contender_with_another_loss_is_caught(run, monkeypatch):
@@ -40,11 +44,24 @@ def test_generation_equals_one_generate_each(run):
     assert len(counts) == 2 and all(words[0] == words[2] != "0" for words in counts)
 
 
-def test_the_gpu_script_runs_on_small_shapes(monkeypatch, capsys):
+def test_the_gpu_script_runs_on_small_shapes_and_goes_on_after_a_failure(monkeypatch, tmp_path, capsys):
+    def failing(settings, source):
+        print("A first figure.")
+        assert "A first figure." in (tmp_path / "failing.md").read_text()
+        raise RuntimeError("no kernel")
+
     monkeypatch.setattr(timing, "matmul_peak", lambda: 1e11)
-    assert gpu.main(gpu.Settings(repeats=1, small=True)) == 0
-    shown = capsys.readouterr().out
-    assert all(row in shown for row in ("| The same without Flex", "| TRL's chunked", "| With a merged adapter"))
+    monkeypatch.setitem(gpu.PARTS, "failing", failing)
+    rows = {"failing": "RuntimeError: no kernel", "update": "| The same without Flex", "head": "| TRL's chunked"}
+    rows |= {"decoding": "| With a merged adapter", "compilations": "Graphs compiled"}
+    assert gpu.main(gpu.Settings(parts=tuple(rows), repeats=1, small=True, out=str(tmp_path))) == 1
+    assert all(row in (tmp_path / f"{part}.md").read_text() for part, row in rows.items())
+    assert capsys.readouterr().out.endswith("Failed: failing.\n")
+
+
+def test_the_gpu_script_starts_without_rapidfuzz():
+    code = "import sys; sys.modules['rapidfuzz'] = None; import experiments.benchmarks.gpu"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 def test_memory_is_the_peak_of_one_call_alone():

@@ -22,6 +22,7 @@ from tpnll.train_grpo import Sampler
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 def test_sft_lora_grpo_and_the_diagnosis_give_the_cpus_figures_within_bf16(tmp_path):
+    pytest.importorskip("rapidfuzz")  # the GPU benchmark runs this file on machines that lack it
     commands = Commands(tmp_path)
     data = write_records(tmp_path / "short.jsonl", kitchen_records(2))
     sft = f"train_sft.py --model {commands.model} --ref {commands.reference} --data {data} --max-steps 1"
@@ -51,9 +52,16 @@ def test_sft_lora_grpo_and_the_diagnosis_give_the_cpus_figures_within_bf16(tmp_p
     assert shares[0] == pytest.approx(shares[1], rel=3e-2)
 
 
-def test_a_missing_c_compiler_is_named_with_the_way_around_it(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    with pytest.raises(UserError, match="TPNLL_TRITON=0 and TPNLL_FLEX=0"):
+@pytest.mark.parametrize(("compiler", "missing"), [("no-such-compiler", "C compiler"), (sys.executable, "Python.h")])
+def test_what_triton_lacks_is_named_with_the_way_around_it(monkeypatch, tmp_path, compiler, missing):
+    monkeypatch.setattr(ranks.sysconfig, "get_path", lambda *_: str(tmp_path))
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.delenv("CPATH", raising=False)
+    (tmp_path / "Python.h").touch()
+    ranks.check_compiler()
+    (tmp_path / "Python.h").unlink()
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(UserError, match=f"{missing}.*TPNLL_TRITON=0 and TPNLL_FLEX=0"):
         ranks.check_compiler()
     for switch in ("TPNLL_TRITON", "TPNLL_FLEX"):
         monkeypatch.setenv(switch, "0")

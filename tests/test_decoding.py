@@ -1,16 +1,18 @@
+import random
 from collections import Counter
 
 import corridor
 import pytest
 import torch
-from tiny import CHATML, save_tiny, tiny_model, tiny_tokenizer
+from tiny import CHATML, naive_nll, save_tiny, tiny_model, tiny_tokenizer
 from transformers import GenerationConfig, MambaConfig, MambaForCausalLM
 
 from tpnll import models
+from tpnll.agents import Question
 from tpnll.agents.decoding import Decoder, Request
 from tpnll.agents.local import LocalAgent
 from tpnll.envs.rollouts import Environments, Playing, Rollout
-from tpnll.episodes import Prompting, styled_prompt
+from tpnll.episodes import Message, Prompting, agent_turn, step_of, styled_prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot share prefixes")
 # As Qwen3's does, this keeps only the end of each earlier reply.
@@ -75,14 +77,62 @@ def test_slots_that_trade_and_outgrow_their_prefixes():
         assert decoder.generate(requests) == expected
 
 
+def passes_of(model):
+    Decoder(model, 1, ()).generate({0: Request([96], 1)})  # the first call tries the model out
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    return seen
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral", "gemma2", "lfm2"])
+def test_right_wrong_and_edited_drafts_leave_the_replies_as_they_are(architecture, monkeypatch):
+    model, plain, rng = tiny_model(architecture), tiny_model(architecture, attention="eager"), random.Random(0)
+    decoder, stops = Decoder(model, 6, [3, 40]), [3, 40]
+    for padded_rows in 99, 4:  # a GPU's way and a CPU's. The second round meets the first one's rejected keys.
+        monkeypatch.setattr("tpnll.agents.decoding.CPU_ROWS", padded_rows)
+        requests, expected = {}, {}
+        for slot in range(1, 6):
+            prompt, limit = [7] * 16 + rng.choices(range(97), k=slot), rng.randrange(1, 25)
+            expected[slot], endless = generate(plain, prompt, limit, stops), generate(plain, prompt, 30)
+            draft = [rng.randrange(97) if rng.random() < (slot - 1) / 8 else token for token in endless]
+            requests[slot] = Request(prompt, limit, drafts=[prompt + draft])
+        assert decoder.generate(requests) == expected
+
+
+def test_a_right_draft_takes_one_pass_and_so_does_a_reply_that_was_written_before():
+    model, prompt = tiny_model(), list(range(20, 40))
+    reply, seen, decoder = generate(model, prompt, 12), passes_of(model), Decoder(model, 2, ())
+    assert decoder.generate({0: Request(prompt, 12, drafts=[prompt + reply])}) == {0: reply}
+    assert decoder.generate({1: Request(prompt, 12)}) == {1: reply}
+    assert seen == [20 + 11, 1 + 11]
+
+
+@pytest.mark.parametrize("limit", [3, 40])
+def test_a_scored_reply_that_the_model_is_sure_of_is_not_written_again(tmp_path, limit):
+    folder, prompt, sure = save_tiny(tmp_path), [Message("user", "Heat an egg.")], agent_turn("go to microwave 1")
+    source = models.locate(folder, Prompting(max_new_tokens=limit))
+    model, tokens = models.load(source, torch.float32), source.template.prompt(prompt)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        naive_nll(model, tokens, source.template.reply(step_of(prompt, sure))[0]).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    expected, seen = generate(model, tokens, limit, list(source.template.stop_tokens)), passes_of(model)
+    for scored in agent_turn("go to fridge 1"), sure:
+        seen.clear()
+        ((_, answer),) = LocalAgent(source, model).answer([Question(step_of(prompt, scored), scored=(scored,))])
+        assert answer["content"] == source.template.decode(expected).removesuffix("<|im_end|>")
+        assert answer["cut_off"] == (limit == 3) and answer["usage"]["completion_tokens"] == len(expected)
+    assert len(seen) == 1
+
+
 def test_long_prompts_take_several_passes():
-    model, stem, seen = tiny_model(), list(range(90)) * 3, []
+    model, stem = tiny_model(), list(range(90)) * 3
     prompts = [[*stem, *[slot] * 400] for slot in range(4)]
     expected, decoder = [generate(model, prompt, 2) for prompt in prompts], Decoder(model, 4, ())
-    decoder.generate({0: Request([96], 1)})  # the first call tries the model out
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    seen = passes_of(model)
     assert list(decoder.generate({slot: Request(prompts[slot], 2) for slot in range(4)}).values()) == expected
-    assert seen == [270 + 800, 800, 4]
+    assert seen == [270 + 800 + 2, 800 + 2, 4]  # with a guessed token for each
 
 
 def test_a_model_with_another_kind_of_cache():
@@ -93,10 +143,8 @@ def test_a_model_with_another_kind_of_cache():
 
 
 def test_a_shared_prefix_is_computed_once():
-    model, stem, seen = tiny_model(), list(range(50)), []
-    decoder = Decoder(model, 4, ())
-    decoder.generate({0: Request([90], 1)})  # the first call tries the model out
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    model, stem = tiny_model(), list(range(50))
+    decoder, seen = Decoder(model, 4, ()), passes_of(model)
     prompts = [[*stem, 60 + slot, 70] for slot in range(4)]
     replies = decoder.generate({slot: Request(prompts[slot], 3) for slot in range(4)})
     assert seen == [50 + 4 * 2, 4, 4]

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from tpnll import diagnose, models, train_grpo, train_sft
 from tpnll.agents.attention import knockouts
+from tpnll.agents.decoding import Decoder, Request
 from tpnll.agents.local import LocalAgent, load_frozen
 from tpnll.agents.regions import KEYS, token_labels
 from tpnll.cli import UserError
@@ -88,15 +89,27 @@ def test_a_knocked_out_task_does_not_matter_but_an_observation_still_does(tmp_pa
     question = next(question for question in asked if question.inspects == "knockout")
     (_, answer), labels = next(agent.answer([question])), token_labels(agent.template, question.step)
     tokens, (reply, action) = agent.template.prompt(question.step.prompt), agent.template.reply(question.step)
-    task, *controls = knockouts(labels, "")
+    task, *controls = knockouts(labels, question.key)
 
     def nll(changed, spans):
         edited = [token + (label == changed) for token, label in zip(tokens, labels, strict=True)]
-        return agent.knocked_out(edited, reply, action, spans)
+        decoder = Decoder(agent.model, 1, ())
+        decoder.generate({0: Request(edited + reply[:-1], 1)})
+        return agent._knocked_out(decoder, 0, edited, reply, action, spans)
+
+    def plain_nll(spans):
+        row = torch.tensor([tokens + reply])
+        hidden = torch.ones(row.shape[1], row.shape[1]).triu(1).bool()
+        for span in spans:
+            hidden[span.stop :, span.start : span.stop] = True
+        plain = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+        logits = plain(row, attention_mask=hidden[None, None] * -1e30).logits[0, len(tokens) - 1 : -1]
+        return torch.nn.functional.cross_entropy(logits[action], torch.tensor(reply[action])).item()
 
     assert len(task) == (2 if prompt == "window" and "Observation 1" in question.step.prompt[0].content else 1)
     assert nll(None, []) == pytest.approx(answer["nll"][0][0] / answer["nll"][0][1], abs=1e-5)
     assert nll("task", task) == pytest.approx(nll(None, task), abs=1e-6) == answer["knockout"][0]
+    assert answer["knockout"] == pytest.approx([plain_nll(spans) for spans in (task, *controls)], abs=1e-5)
     assert abs(nll("task", []) - nll(None, [])) > 1e-4 < abs(nll("observation", task) - nll(None, task))
     assert all(len(span) == len(task[0]) and {labels[i] for i in span} == {"instructions"} for (span,) in controls)
 

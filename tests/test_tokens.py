@@ -1,11 +1,13 @@
 import json
+import re
 from functools import cache
-from itertools import groupby
+from itertools import groupby, product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from templates import KINDS, STYLES, real_template, tokenizer_for
+from test_templates import MODELS
 from tiny import CHATML, kitchen_records, save_tiny, tiny_tokenizer, write_records
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
@@ -44,8 +46,8 @@ def source_of(template, prompt="chat"):
 
 
 def episode(messages, task=TASK, tools=()):
-    replies = [i for i, message in enumerate(messages) if message.role == "assistant"]
-    return Episode("test", task, tuple(Step(tuple(messages), i, tools) for i in replies))
+    messages, replies = tuple(messages), [i for i, message in enumerate(messages) if message.role == "assistant"]
+    return Episode("test", task, tuple(Step(messages, i, tools) for i in replies))
 
 
 def seen(text, task=TASK, admissible=()):
@@ -282,3 +284,70 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(tmp_path):
         (tmp_path / "chat.jinja").write_text(source)
         with pytest.raises(UserError, match=message):
             models.locate(base, Prompting(chat_template=str(tmp_path / "chat.jinja")))
+
+
+@pytest.fixture
+def few_are_long(monkeypatch):
+    monkeypatch.setattr(tokens, "LONG_EPISODE", 2)
+
+
+def long_episode(tooled, thinks):
+    """With a second request, at which some templates drop the earlier thoughts or move the tools."""
+    messages = [*CHAT[:2]]
+    for i in range(7):
+        thought = f"<think>Try {i}.</think>" * thinks
+        if tooled and i != 4:
+            messages += [calls(f"egg {i}", content=thought), result(f"\nWarm {i}. ")]
+        else:
+            messages += [agent_turn(f"{thought}go to table {i}"), seen(f"\nTable {i}. Still: {TASK} ")]
+    return episode(messages, tools=TOOLS * tooled)
+
+
+def each_alone(chat, steps):
+    return [chat.prompt(step.prompt, step.tools) for step in steps]
+
+
+@pytest.mark.parametrize("name", sorted({*EVERY, *(f"{name}.jinja" for name in MODELS)}))
+def test_a_long_episodes_prompts_are_those_of_each_step_alone(name, few_are_long):
+    for tooled, thinks in product([False, True], repeat=2):
+        chat = template(name, "bytes" if tooled else "first", enable_thinking=thinks)
+        steps = long_episode(tooled, thinks).steps
+        try:
+            expected = each_alone(chat, steps)
+        except UserError as error:
+            with pytest.raises(UserError, match=re.escape(str(error))):
+                list(chat.prompts(steps))
+        else:
+            assert list(chat.prompts(steps)) == expected
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "m.content if loop.revindex < 5 else 'forgotten'",
+        "loop.index ~ m.content",
+        "m.content ~ ('!' if loop.first and messages | length == 8 else '')",  # in the middle prompt alone
+        "m.content ~ ('!' if loop.last and 'Table 1' in m.content else '')",
+    ],
+)
+def test_a_template_that_only_seems_to_append_keeps_its_tokens(content, few_are_long):
+    chat, steps = (
+        Template(tiny_tokenizer(CHATML.replace("m.content", content)), "", 10**6, {}),
+        long_episode(0, 0).steps,
+    )
+    assert list(chat.prompts(steps)) == each_alone(chat, steps)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5.jinja", "qwen3.jinja", "llama3_1.jinja"])
+def test_ten_times_the_steps_render_ten_times_the_messages(name, monkeypatch, few_are_long):
+    chat, rendered = template(name, enable_thinking=False), []
+    render = chat.chat.render
+    monkeypatch.setattr(
+        chat.chat, "render", lambda messages, *rest: rendered.extend(messages) or render(messages, *rest)
+    )
+    counts = []
+    for steps in 6, 60:
+        rendered.clear()
+        examples(Draw(episode(CHAT[:2] + CALLS[2:4] * steps, tools=TOOLS), "cool a mug."), source_of(chat), "reply")
+        counts.append(len(rendered))
+    assert counts[1] < 12 * counts[0]

@@ -9,10 +9,12 @@ import os
 import platform
 import shutil
 import signal
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tpnll.cli import UserError
@@ -47,12 +49,14 @@ def device() -> Any:
 
 
 def check_compiler() -> None:
-    compiles = any(os.environ.get(switch) != "0" for switch in ("TPNLL_TRITON", "TPNLL_FLEX"))
-    if compiles and not any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"])):
-        raise UserError(
-            "Triton needs a C compiler on a GPU, and there is none. Install gcc or name one in CC. "
-            "To do without Triton, which is slower, set TPNLL_TRITON=0 and TPNLL_FLEX=0."
-        )
+    if all(os.environ.get(switch) == "0" for switch in ("TPNLL_TRITON", "TPNLL_FLEX")):
+        return
+    way_around = "To do without Triton, which is slower, set TPNLL_TRITON=0 and TPNLL_FLEX=0."
+    if not any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"])):
+        raise UserError(f"Triton needs a C compiler, and there is none. Install gcc or name one in CC. {way_around}")
+    folders = [sysconfig.get_path("include", "posix_prefix"), *os.environ.get("CPATH", "").split(os.pathsep)]
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        raise UserError(f"Triton needs Python.h in {folders[0]} or in CPATH. Install python3-dev. {way_around}")
 
 
 def _keep_freed_memory() -> None:

@@ -1,6 +1,6 @@
 """From messages to token ids, through the model's own chat template. What a template does is found by trying it.
 
-Each step is rendered as its own prompt, and only the template's own text yields special tokens.
+Each step gets the tokens of its own rendered prompt, and only the template's own text yields special tokens.
 """
 
 import hashlib
@@ -8,10 +8,11 @@ import json
 import re
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ UNLABELLED = 5  # the label of the template's own text. Of a token's labels the 
 ANCHOR = uuid.uuid4().hex  # in no text
 THINK = re.compile("(</?think>)")  # in a reply these two are meant: templates cut at them
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+LONG_EPISODE = 16  # steps; up to here, rendering each from the start costs little
 ADVICE = "Pass --chat-template with a Jinja file or a model whose template does, such as Qwen/Qwen2.5-0.5B-Instruct."
 
 
@@ -261,6 +263,33 @@ class Template:
             warn_once(f"{self.name}'s chat template leaves out the tool schemas, so the model does not see them.")
         return [token for piece in self._pieces(text) for token in self._encode(*piece)[0]]
 
+    def prompts(self, steps: Sequence[Step]) -> Iterator[list[int]]:
+        """Each step's prompt. Those of a long conversation are cut from its last, if the template only appends."""
+        found = None
+        if len(steps) > LONG_EPISODE and all(step.conversation is steps[0].conversation for step in steps):
+            with suppress(UserError):  # rendering each step says which one is at fault
+                found = self._appended(steps)
+        return found or (self.prompt(step.prompt, step.tools) for step in steps)
+
+    def _appended(self, steps: Sequence[Step]) -> Iterator[list[int]] | None:
+        """Render each turn right after the first prompt. The turns must add up to the middle prompt and the last."""
+        opening, tools = steps[0].prompt, steps[0].tools
+        turns = [step.conversation[before.index : step.index] for before, step in pairwise(steps)]
+        short = [self.prompt(opening + turn, tools) for turn in [(), *turns]]
+        history = list(commonprefix(short))  # noqa: RUF071
+        start = len(history)
+        header, lengths = short[0][start:], []  # Qwen3 opens a reply with an empty thought, which the history lacks
+        for prompt, step in zip(short, steps, strict=True):
+            end = len(prompt) - len(header)
+            if end < start or prompt[end:] != header or step.tools != tools:
+                return None
+            history += prompt[start:end]
+            lengths.append(len(history))
+        for i in len(steps) // 2, -1:
+            if history[: lengths[i]] + header != self.prompt(steps[i].prompt, tools):
+                return None
+        return (history[:length] + header for length in lengths)
+
     def reply(self, step: Step) -> tuple[list[int], slice]:
         """A reply's tokens, and which of them are its action. Of the prompt, only its last role matters."""
         if step.sampled is not None:
@@ -377,15 +406,19 @@ def swapped_steps(draw: Draw, style: Style) -> dict[int, Step]:
 
 
 def examples(draw: Draw, source: Source, span: str, counts: Counter[str] | None = None) -> list[Example]:
+    return list(each_example(draw, source, span, Counter() if counts is None else counts))
+
+
+def each_example(draw: Draw, source: Source, span: str, counts: Counter[str]) -> Iterator[Example]:
     """An episode's steps that fit the context. `counts` learns of the others."""
     episode, template = styled(draw.episode, source.style), source.template
-    found, counts = [], Counter() if counts is None else counts
     others = swapped_steps(draw, source.style)
+    prompts, swapped_prompts = template.prompts(episode.steps), template.prompts(list(others.values()))
     counts.update(episodes=1, steps=len(episode.steps), without_replacement=not draw.replacement)
     for i, step in enumerate(episode.steps):
         try:
-            prompt, (reply, action) = template.prompt(step.prompt, step.tools), template.reply(step)
-            swapped = template.prompt(others[i].prompt, step.tools) if i in others else None
+            prompt, (reply, action) = next(prompts), template.reply(step)
+            swapped = next(swapped_prompts) if i in others else None
             label = template.reply(step_of(step.prompt, draw.label, step.tools))[0] if swapped and draw.label else None
         except UserError as error:
             raise UserError(f"{episode.name}, step {i + 1}: {error}") from error
@@ -396,8 +429,7 @@ def examples(draw: Draw, source: Source, span: str, counts: Counter[str] | None 
             counts["task_unseen" if swapped == prompt else "swapped_too_long"] += 1
             swapped = None
         scored = action if span == "action" else slice(None)
-        found.append(Example(i, prompt, swapped, reply, scored, episode=episode.name, label=label))
-    return found
+        yield Example(i, prompt, swapped, reply, scored, episode=episode.name, label=label)
 
 
 def shortfalls(counts: Counter[str], source: Source, swaps: bool) -> list[str]:

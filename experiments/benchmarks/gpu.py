@@ -1,20 +1,33 @@
-"""All that should be checked on a GPU, with no network, data or download. It needs pytest, hypothesis and peft.
+"""Time and test the GPU path, with no network, data or download. It needs pytest, hypothesis and peft.
 
-    python -m experiments.benchmarks.gpu
+    python -m experiments.benchmarks.gpu              # every part, in this order
+    python -m experiments.benchmarks.gpu update       # one part, each meant to take under ten minutes
 
-It runs the kernels' tests and the scripts' on tiny models. Then it times the fused NLL at Qwen3-8B's head, and an
-update and decoding on a random Qwen3-0.6B. It also counts FlexAttention's compilations.
+update        an update on a random Qwen3-0.6B
+decoding      decoding with that model
+head          the fused NLL at Qwen3-8B's head
+compilations  how often FlexAttention compiles
+kernels       the tests of the fused NLL
+tree          the tests of the token tree
+scripts       the scripts' tests on tiny models
+
+Each part writes its lines to a file in --out as they come. One that fails does not stop the others.
 """
 
+import gc
+import io
 import random
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE, STDOUT
+from typing import Any, TextIO
 
 import torch
 from tokenizers import Tokenizer
@@ -23,16 +36,23 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from experiments.benchmarks import heads, peers
-from experiments.benchmarks.heads import Settings
-from experiments.benchmarks.speed import FLAGS, HIGH_FLOOR, Trainee, same_loss
 from experiments.benchmarks.timing import race
+from experiments.benchmarks.trainee import FLAGS, HIGH_FLOOR, Trainee, same_loss
 from tpnll import models, ranks, train_sft
 from tpnll.agents.decoding import Decoder, Request
-from tpnll.cli import UserError, launch
+from tpnll.cli import UserError, flag, launch
 from tpnll.kernels import shared_prefix
 from tpnll.parallel import Model
 from tpnll.tokens import Example, Source
 from tpnll.train_grpo import Sampler
+
+FLEX = shared_prefix.FLEX  # as TPNLL_FLEX has it
+
+
+@dataclass(frozen=True)
+class Settings(heads.Settings):
+    parts: tuple[str, ...] = flag((), "what to run (default: all)", positional=True)
+    out: str = flag("gpu-results", "the folder of the parts' results; a second run adds to its files")
 
 
 def episodes(vocabulary: int, count: int, seed: int) -> list[list[Example]]:
@@ -67,7 +87,7 @@ def update(settings: Settings, source: Source) -> None:
     ours, plain = Trainee(source), peers.load(source)
     batch = episodes(plain.config.vocab_size, 2 if settings.small else 8, settings.seed)
 
-    def backward(lam: float = FLAGS.lam, flex: bool = True) -> float:
+    def backward(lam: float = FLAGS.lam, flex: bool = FLEX) -> float:
         shared_prefix.FLEX = flex
         steps = batch if lam else [[step._replace(swapped=None) for step in episode] for episode in batch]
         return train_sft.forward_backward(ours.model, steps, replace(FLAGS, lam=lam))["loss"]
@@ -86,7 +106,7 @@ def update(settings: Settings, source: Source) -> None:
 def compilations(settings: Settings, source: Source) -> None:
     """Batches of new sizes, with and without a stem and gradients, must soon stop compiling."""
     model, counts = Trainee(source, replace(FLAGS, micro_tokens=3000)).model, []
-    shared_prefix.FLEX = True
+    shared_prefix.FLEX = FLEX
     for i in range(12):
         batch = [steps[: 1 + 7 * i % 10] for steps in episodes(500, 1 + i % 4, settings.seed + i)]
         with torch.set_grad_enabled(i % 3 > 0):
@@ -124,20 +144,75 @@ def decoding(settings: Settings, source: Source) -> None:
     race(contenders, min(settings.repeats, 3))
 
 
-def main(settings: Settings) -> int:
-    if not settings.small:
-        if ranks.device().type != "cuda":
-            raise UserError("There is no CUDA GPU here. --small tries this script without one.")
-        tests = [f"tests/test_{name}.py" for name in ("fused_nll", "scorer", "cuda")]
-        if subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], cwd=Path(__file__).parents[2]).returncode:
-            return 1
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}.\n")
+def head(settings: Settings, source: Source) -> None:
     heads.main(settings)
+
+
+def tests(name: str, settings: Settings, source: Source) -> None:
+    """The small form only collects them, which shows that their imports are there."""
+    command = [sys.executable, "-u", "-m", "pytest", f"tests/test_{name}.py"]
+    command += ["--collect-only", "-qq"] if settings.small else ["-v"]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=PIPE, stderr=STDOUT, text=True) as process:
+        sys.stdout.writelines(process.stdout or ())
+    if process.returncode:
+        raise AssertionError(f"tests/test_{name}.py failed.")
+
+
+PARTS: dict[str, Callable[[Settings, Source], None]] = {
+    "update": update,
+    "decoding": decoding,
+    "head": head,
+    "compilations": compilations,
+    "kernels": partial(tests, "fused_nll"),
+    "tree": partial(tests, "scorer"),
+    "scripts": partial(tests, "cuda"),
+}
+
+
+class Tee(io.TextIOBase):
+    """Writes through at once, so that a part which is killed leaves what it had."""
+
+    def __init__(self, *files: TextIO) -> None:
+        self.files = files
+
+    def write(self, text: str) -> int:
+        for file in self.files:
+            print(text, end="", file=file, flush=True)
+        return len(text)
+
+
+def succeeds(name: str, settings: Settings, source: Source) -> bool:
+    device = torch.cuda.get_device_name() if ranks.device().type == "cuda" else "no GPU"
+    print(f"\n## {name}\n\nOn {device}, with torch {torch.__version__}.")
+    try:
+        PARTS[name](settings, source)
+    except Exception:
+        print(traceback.format_exc())
+        return False
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()  # the tests run in a process of their own
+    return True
+
+
+def main(settings: Settings) -> int:
+    unknown = set(settings.parts) - PARTS.keys()
+    if unknown:
+        raise UserError(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
+    if not settings.small and ranks.device().type != "cuda":
+        raise UserError("There is no CUDA GPU here. --small tries this script without one.")
+    Path(settings.out).mkdir(parents=True, exist_ok=True)
+    failed = []
     with tempfile.TemporaryDirectory() as folder:
         source = random_qwen3(settings.small, folder)
-        for job in (update, compilations, decoding):
-            job(settings, source)
-    return 0
+        for name in settings.parts or PARTS:
+            with Path(settings.out, f"{name}.md").open("a") as file:
+                both: Any = Tee(sys.stdout, file)
+                with redirect_stdout(both), redirect_stderr(both):
+                    if not succeeds(name, settings, source):
+                        failed.append(name)
+    print(f"The results are in {settings.out}. Failed: {', '.join(failed) or 'none'}.")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

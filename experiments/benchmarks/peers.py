@@ -1,5 +1,6 @@
 """What tpnll is timed against: TRL, separate passes with full logits, and one `generate` for each step."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,8 +41,13 @@ def conversation(prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> 
     return tokens
 
 
-def trl_update(model: Any, source: Source, rows: Sequence[Sequence[Example]]) -> Callable[[], float]:
-    """SFTTrainer, set for speed on a CPU: tokenised ahead, no checkpointing, no padding, and fused AdamW."""
+def trl_update(
+    model: Any, optimizer: Any, source: Source, rows: Sequence[Sequence[Example]], batch: int, most_tokens: int
+) -> Callable[[], float]:
+    """SFTTrainer, set for speed: tokenised ahead, with the loss on the replies alone, and our fused AdamW.
+
+    A pass has `batch` rows. Like ours, it is checkpointed only if it exceeds `most_tokens`.
+    """
     import datasets
     import trl
     from transformers import PrinterCallback
@@ -53,14 +59,14 @@ def trl_update(model: Any, source: Source, rows: Sequence[Sequence[Example]]) ->
             labels[len(step.prompt) : len(step.prompt + step.reply)] = step.reply
         return {"input_ids": tokens, "labels": labels}
 
+    data = datasets.Dataset.from_list([*map(row, rows)])
     args = trl.SFTConfig(
         tempfile.gettempdir(),
         max_steps=1,
         learning_rate=0.0,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=len(rows),
-        activation_checkpointing=False,
-        optim="adamw_torch_fused",
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=math.ceil(len(rows) / batch),
+        activation_checkpointing=batch * max(map(len, data["input_ids"])) > most_tokens,
         bf16=has_bf16(),
         use_cpu=ranks.device().type == "cpu",
         max_length=None,
@@ -69,13 +75,9 @@ def trl_update(model: Any, source: Source, rows: Sequence[Sequence[Example]]) ->
         report_to=[],
         disable_tqdm=True,
     )
-    data = datasets.Dataset.from_list([*map(row, rows)])
-    trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=source.template.tokenizer)
+    options = {"processing_class": source.template.tokenizer, "optimizers": (optimizer, None)}
+    trainer = trl.SFTTrainer(model, args, train_dataset=data, **options)
     trainer.remove_callback(PrinterCallback)
-    for weight in model.parameters():  # like ours, its optimiser's state exists before memory is measured
-        weight.grad = torch.zeros_like(weight)
-    trainer.create_optimizer().step()
-    model.zero_grad()
     return lambda: trainer.train().training_loss
 
 

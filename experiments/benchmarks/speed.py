@@ -7,7 +7,8 @@ sft        an update on --episodes of the first --data, with each objective, bes
 naive      the same update beside the floor in four separate passes
 styles     an update on one episode of each --data, in both prompt styles
 sharing    what the two branches save by sharing a tree, with the task early and late in the prompt
-length     an episode of ten times the steps
+length     an update on an episode of ten times the steps
+dry_run    the dry run of --episodes with 30 steps and with 300
 rollouts   greedy ALFWorld episodes, beside one `generate` for each step
 diagnosis  the probes that generate, beside one `generate` for each
 grpo       one GRPO batch, beside scoring every step separately
@@ -15,18 +16,24 @@ grpo       one GRPO batch, beside scoring every step separately
 The last three need a --model that can play. `python -m experiments.benchmarks.heads` times the kernel.
 """
 
-import math
+import io
+import time
+import tracemalloc
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
+from timeit import repeat
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from experiments.benchmarks import peers
 from experiments.benchmarks.timing import Entry, race
+from experiments.benchmarks.trainee import FLAGS, Trainee, same_loss, tokenized
 from tpnll import diagnose, models, ranks, train_grpo, train_sft
 from tpnll.agents import Question
 from tpnll.agents.local import LocalAgent, load_frozen
@@ -38,10 +45,8 @@ from tpnll.kernels.shared_prefix import TokenTree
 from tpnll.models import has_bf16
 from tpnll.parallel import Model
 from tpnll.perturb import Pool
+from tpnll.swaps.preview import preview
 from tpnll.tokens import Example, Source, examples
-
-FLAGS = train_sft.Settings(lr=0.0, micro_tokens=4096)  # so that every contender meets the same weights
-HIGH_FLOOR = 1.0, 1e4  # reference NLLs that keep every hinge active, which is the costliest case
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,9 @@ class Settings(Prompting):
     jobs: tuple[str, ...] = flag((), "what to time (default: all)", positional=True)
     model: str = flag(models.DEFAULT_MODEL, "a Hub name, a model folder or a run folder")
     data: tuple[str, ...] = flag((), "a file of episodes, of which the first are used; may be given again")
+    tools: str | None = flag(None, "a file of tool schemas, for a log that lacks them")
+    rows: tuple[str, ...] = flag((), "in sft, time only rows whose name starts so; may be given again (default: all)")
+    trl_batch: int = flag(1, "episodes in one of TRL's passes, padded", low=1)
     episodes: int = flag(8, "in a batch", low=2)
     episode_steps: int | None = flag(None, "steps after which a played episode ends", low=1)
     repeats: int = flag(3, "timings of each contender but the slowest, which run once", low=1)
@@ -56,61 +64,22 @@ class Settings(Prompting):
 
 def first_draws(settings: Settings, count: int, data: str | None = None, objective: str = "floor") -> list[Draw]:
     flags = replace(FLAGS, data=data or next(iter(settings.data), None), objective=objective, seed=settings.seed)
-    plan = train_sft.plan_run(flags)
+    plan = train_sft.plan_run(replace(flags, tools=settings.tools))
     return plan.draw_swaps([(episode, f"{settings.seed} 0 {i}") for i, episode in enumerate(plan.episodes[:count])])
 
 
-def same_loss(*entries: Entry) -> None:
-    losses = [entry.result for entry in entries]
-    if not all(math.isclose(loss, losses[0], abs_tol=2e-2 if has_bf16() else 1e-4) for loss in losses):
-        raise AssertionError(f"The contenders do not compute the same loss: {losses}")
-
-
-class Trainee:
-    """Our model, with its optimiser's state in place."""
-
-    def __init__(self, source: Source, flags: Any = FLAGS) -> None:
-        self.model, self.flags = Model(source, flags, trainable=True), flags
-        self.optimizer = self.model.adamw()
-        self.updating(lambda: self.model.nll([[0]], [[0]])[0].item())()
-
-    def updating(self, backward: Callable[[], float]) -> Callable[[], float]:
-        def update() -> float:
-            loss = backward()
-            self.model.clip_gradient(1.0)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            return loss
-
-        return update
-
-    def update(
-        self, draws: Sequence[Draw], source: Source, lam: float = FLAGS.lam, objective: str = "floor"
-    ) -> Callable[[], float]:
-        """A whole update, from text."""
-
-        def backward() -> float:
-            episodes = tokenized([draw if lam else draw._replace(replacement=None) for draw in draws], source)
-            flags = replace(self.flags, lam=lam, objective=objective)
-            return train_sft.forward_backward(self.model, episodes, flags)["loss"]
-
-        return self.updating(backward)
-
-
-def tokenized(draws: Sequence[Draw], source: Source) -> list[list[Example]]:
-    return [[step._replace(reference=HIGH_FLOOR) for step in examples(draw, source, "reply")] for draw in draws]
-
-
-def compare(draws: list[Draw], source: Source, repeats: int, decisive: Sequence[Draw] = ()) -> None:
+def compare(draws: list[Draw], source: Source, settings: Settings, decisive: Sequence[Draw] = ()) -> None:
     """`decisive` are the same episodes, each swapped at its decisive step alone."""
     ours, episodes = Trainee(source), tokenized(draws, source)
     steps = [step for episode in episodes for step in episode]
     rows = episodes if source.style.prompt == "chat" else [[step] for step in steps]
     print(f"{len(episodes)} episodes, {len(steps)} steps, {sum(len(step.reply) for step in steps)} reply tokens.")
     plain = peers.load(source)
-    trl = peers.trl_update(plain, source, rows)
+    plain.load_state_dict(ours.model.network.state_dict(keep_vars=True), assign=True)  # one copy in memory
+    trl = peers.trl_update(plain, ours.optimizer, source, rows, settings.trl_batch, ours.model.micro_tokens)
     contenders: dict[str, Callable[[], Any]] = {
         "TRL, plain SFT": trl,
+        "TRL on our linear layers": partial(peers.with_our_layers, plain, trl),
         "`--lam 0`": ours.update(draws, source, 0),
         "The floor, reference cached": ours.update(draws, source),
         "The reference pass": lambda: train_sft.score(ours.model, tokenized(draws, source)),
@@ -120,13 +89,16 @@ def compare(draws: list[Draw], source: Source, repeats: int, decisive: Sequence[
         labelled = [draw._replace(label=draw.episode.steps[draw.only or 0].reply) for draw in decisive]
         contenders["The margin"] = ours.update(decisive, source, objective="margin")
         contenders["Relabel, labels cached"] = ours.update(labelled, source, objective="relabel")
-        contenders["TRL on our linear layers"] = partial(peers.with_our_layers, plain, trl)
-    same_loss(*race(contenders, repeats, [plain, ours.model.network])[:2])
+    chosen = {name: call for name, call in contenders.items() if name.startswith(settings.rows or "")}
+    if not chosen:
+        raise UserError(f"No row starts as --rows says. They are: {'; '.join(contenders)}.")
+    entries = race(chosen, settings.repeats, [plain, ours.model.network])
+    same_loss(*(entry for name, entry in zip(chosen, entries, strict=True) if name.startswith(("TRL", "`--lam 0`"))))
 
 
 def sft(settings: Settings, source: Source) -> None:
     decisive = first_draws(settings, settings.episodes, objective="margin")
-    compare(first_draws(settings, settings.episodes), source, settings.repeats, decisive)
+    compare(first_draws(settings, settings.episodes), source, settings, decisive)
 
 
 def naive(settings: Settings, source: Source) -> None:
@@ -148,7 +120,7 @@ def styles(settings: Settings, source: Source) -> None:
         for prompt, steps in (("chat", draw.episode.steps), ("window", draw.episode.steps[-3:])):
             print(f"{Path(data).name or 'The built-in data'}, --prompt {prompt}:", end=" ")
             styled = replace(source, style=replace(source.style, prompt=prompt))
-            compare([draw._replace(episode=replace(draw.episode, steps=steps))], styled, settings.repeats)
+            compare([draw._replace(episode=replace(draw.episode, steps=steps))], styled, settings)
 
 
 def moved_task(episode: Episode, late: bool) -> Episode:
@@ -186,21 +158,49 @@ def sharing(settings: Settings, source: Source) -> None:
         same_loss(*race(contenders, settings.repeats, [model.network]))
 
 
+def stretched(draw: Draw, count: int) -> Draw:
+    """The episode with its turns repeated, up to `count` steps."""
+    first, messages = draw.episode.steps[0], draw.episode.steps[-1].prompt
+    if len(draw.episode.steps) < 2:
+        raise UserError(f"{draw.episode.name} has one step, and so no turn to repeat. Give other --data.")
+    conversation = (*first.prompt, *messages[first.index :] * count)
+    replies = [i for i, message in enumerate(conversation) if i >= first.index and message.role == "assistant"]
+    conversation = conversation[: replies[count - 1] + 1]
+    steps = tuple(Step(conversation, i, first.tools) for i in replies[:count])
+    return draw._replace(episode=replace(draw.episode, steps=steps))
+
+
 def length(settings: Settings, source: Source) -> None:
-    """A longer episode repeats its steps. Neither is checkpointed."""
+    """Neither episode is checkpointed."""
     (draw,), ours = first_draws(settings, 1), Trainee(source, replace(FLAGS, micro_tokens=10**6))
-    start, messages = draw.episode.steps[0].index, draw.episode.steps[-1].prompt
     contenders, others, config = dict[str, Callable[[], Any]](), [], ours.model.network.config
     for count in (2, 20):
-        conversation = (*messages[:start], *islice(cycle(messages[start:]), 2 * count))
-        steps = tuple(Step(conversation, start + 2 * i) for i in range(count))
-        longer = draw._replace(episode=replace(draw.episode, steps=steps))
+        longer = stretched(draw, count)
         contenders[f"{count} steps"], (found,) = ours.update([longer], source), tokenized([longer], source)
         pairs = (TokenTree([sequence for step in found for sequence in step.sequences()]).positions + 1).sum().item()
         head = 2 * sum(len(step.reply) for step in found) * config.vocab_size
         others.append((12 * config.num_hidden_layers * pairs + 8 * head) * config.hidden_size)
     short, long = race(contenders, settings.repeats, [ours.model.network])
     print(f"FLOPs, with attention and the head: {(long.flops + others[1]) / (short.flops + others[0]):.2f}×.\n")
+
+
+def dry_run(settings: Settings, source: Source) -> None:
+    """Without the costs that do not grow: imports and the tokenizer. Memory is what Python allocates."""
+    draws = first_draws(settings, settings.episodes)
+
+    def run(longer: list[Draw]) -> None:
+        with redirect_stdout(io.StringIO()):
+            preview([draw.episode for draw in longer], [longer], list, source, "reply", FLAGS.micro_tokens or 0, True)
+
+    print("| Steps | CPU s, the median | Peak MB |\n|---|---|---|")
+    for count in (settings.episode_steps or 30, 10 * (settings.episode_steps or 30)):
+        longer = [stretched(draw, count) for draw in draws]
+        tracemalloc.start()
+        run(longer)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        seconds = repeat(partial(run, longer), timer=time.process_time, repeat=settings.repeats, number=1)
+        print(f"| {count} | {median(seconds):.3g} | {peak / 1e6:.1f} |")
 
 
 def rollouts(settings: Settings, source: Source) -> None:
@@ -221,15 +221,16 @@ def rollouts(settings: Settings, source: Source) -> None:
         agent = LocalAgent(source, model, count)
         return [answer["sampled"] for questions in turns for _, answer in agent.answer(questions)]
 
-    contenders = {
+    contenders: dict[str, Callable[[], Any]] = {
         "tpnll": batched,
+        "The same without guesses": partial(without_guesses, batched),
         "`generate` for each step": lambda: [peers.generated(plain, source, q) for some in turns for q in some],
     }
-    count_equal(*race(contenders, settings.repeats, [model, plain], once=list(contenders)[1:]))
+    count_equal(*race(contenders, settings.repeats, [model, plain], once=list(contenders)[2:]))
 
 
 def diagnosis(settings: Settings, source: Source) -> None:
-    flags = diagnose.Settings(data=next(iter(settings.data), None))
+    flags = diagnose.Settings(data=next(iter(settings.data), None), tools=settings.tools)
     episodes, held_out, _ = diagnose.episodes_for(flags, settings.episodes)
     cases = samples.draw(episodes, held_out, settings.episodes, settings.seed, {}).cases
     written = [
@@ -238,22 +239,29 @@ def diagnosis(settings: Settings, source: Source) -> None:
     asked, agent, plain = list({q.key: q for q in written}.values()), LocalAgent(source), peers.load(source, True)
     print(f"{len(cases)} episodes, {len(asked)} distinct probes.")
 
-    def batched() -> list[str]:
-        replies = {question.key: answer["content"] for question, answer in agent.answer(asked)}
-        return [replies[question.key] for question in asked]
+    def batched() -> list[Any]:
+        answers = {question.key: answer for question, answer in agent.answer(asked)}
+        return [(answers[question.key]["content"], answers[question.key]["tool_calls"]) for question in asked]
 
-    def generated(question: Question) -> str:
-        return agent.parser.read_tokens(peers.generated(plain, source, question))[0].content
+    def generated(question: Question) -> Any:
+        reply, _ = agent.parser.read_tokens(peers.generated(plain, source, question), question.step.tools)
+        return reply.content, [(call.name, call.arguments) for call in reply.tool_calls]
 
-    contenders = {
+    contenders: dict[str, Callable[[], Any]] = {
         "tpnll": batched,
+        "The same without guesses": partial(without_guesses, batched),
         "`generate` for each probe": lambda: [*map(generated, asked)],
     }
-    count_equal(*race(contenders, settings.repeats, [agent.model, plain], once=list(contenders)[1:]))
+    count_equal(*race(contenders, settings.repeats, [agent.model, plain], once=list(contenders)[2:]))
 
 
-def count_equal(ours: Entry, theirs: Entry) -> None:
-    equal = sum(a == b for a, b in zip(ours.result, theirs.result, strict=True))
+def without_guesses(call: Callable[[], Any]) -> Any:
+    with patch("tpnll.agents.decoding.continuation", return_value=[]):
+        return call()
+
+
+def count_equal(ours: Entry, unguessed: Entry, theirs: Entry) -> None:
+    equal = sum(a == b == c for a, b, c in zip(ours.result, unguessed.result, theirs.result, strict=True))
     print(f"{equal} of {len(ours.result)} replies are equal.\n")
 
 
@@ -289,7 +297,7 @@ def grpo(settings: Settings, source: Source) -> None:
     same_loss(*race(contenders, settings.repeats, everyone, once=list(contenders)[1:]))
 
 
-JOBS = {job.__name__: job for job in (sft, naive, styles, sharing, length, rollouts, diagnosis, grpo)}
+JOBS = {job.__name__: job for job in (sft, naive, styles, sharing, length, dry_run, rollouts, diagnosis, grpo)}
 
 
 def main(settings: Settings) -> None:

@@ -98,8 +98,9 @@ def race(
     for repeat in range(repeats):
         peaks += [matmul_peak()] if models else []
         for name in (name for name in contenders if name not in once):
+            started = time.process_time()  # it shows whether another job had the cores
             entries[name].times[repeat:] = [timed(contenders[name])[1]]
-            say(f"{name}: {entries[name].times[-1]:.3g} s")
+            say(f"{name}: {entries[name].times[-1]:.3g} s, {time.process_time() - started:.3g} CPU s")
     first = next(iter(entries.values())).seconds
     work = f" Tokens | Of {max(peaks) / 1e9:.0f} GFLOP/s |" if models else ""
     print(f"\n| | Median s | Range | n | × the first row | Peak GB |{work}\n|{'---|' * (8 if models else 6)}")

@@ -1,7 +1,7 @@
 """Where a model looks while it writes an action, and what it loses when it may not. No full attention matrix exists."""
 
 import random
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -22,12 +22,14 @@ class Watched(Prompts):
         """For each slot: a prompt, a reply and its action's place; for some, a label for each token of the prompt."""
         sequences = {slot: prompt + reply[:-1] for slot, (prompt, reply, _) in steps.items()}
         super().__init__(decoder, sequences, {slot: len(reply) for slot, (_, reply, _) in steps.items()})
-        self.rows: dict[int, slice] = {}  # among the new tokens
+        self.replies: dict[int, slice] = {}  # the rows that predict each reply, among the new tokens
+        self.rows: dict[int, slice] = {}  # those that predict its action
         self.keys: dict[int, Tensor] = {}  # the place in KEYS of each token that those rows see
         self.layers: dict[int, list[Tensor]] = {slot: [] for slot in labels}
-        for (slot, (prompt, reply, action)), last in zip(steps.items(), self.last.tolist(), strict=True):
+        for (slot, (prompt, reply, action)), end in zip(steps.items(), accumulate(self.lengths), strict=True):
             start, stop, _ = action.indices(len(reply))
-            self.rows[slot] = slice(last + 1 - len(reply) + start, last + 1 - len(reply) + stop)
+            self.replies[slot] = slice(end - len(reply), end)
+            self.rows[slot] = slice(end - len(reply) + start, end - len(reply) + stop)
             if slot in labels:
                 names = ["sink", *labels[slot][1:], *["reply"] * len(reply)][: len(prompt) + stop - 1]
                 self.keys[slot] = torch.tensor([KEYS.index(name) for name in names], device=decoder.model.device)
@@ -53,15 +55,19 @@ class Watched(Prompts):
 
 
 class Knockout:
-    """One sequence, in which nothing after a span may attend to it."""
+    """The sequence that a slot holds, from `start` on. Nothing after a span may attend to it."""
 
-    def __init__(self, tokens: list[int], spans: list[range]) -> None:
-        self.tokens, self.positions, self.spans = torch.tensor(tokens), torch.arange(len(tokens)), spans
+    def __init__(self, decoder: Decoder, slot: int, start: int, spans: list[range]) -> None:
+        self.decoder, self.slot, self.start, self.spans = decoder, slot, start, spans
+        self.tokens = torch.tensor(decoder.held[slot][start:])
+        self.positions = torch.arange(start, len(decoder.held[slot]))
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        held = (part[self.slot, None, :, : self.start] for part in self.decoder.store(attention.layer, key, value))
+        key, value = (torch.cat(pair, 2) for pair in zip(held, (key, value), strict=True))
         mask = attention.mask(query, key)
         for span in self.spans:
-            mask[span.stop :, span.start : span.stop] = False
+            mask[max(0, span.stop - self.start) :, span.start : span.stop] = False
         return attention(query, key, value, mask)
 
 

@@ -1,8 +1,14 @@
-"""Batched generation over a KV cache that outlives the turn. Whatever any slot has computed is not computed again."""
+"""Batched generation over a KV cache that outlives the turn. Whatever any slot has computed is not computed again.
+
+A greedy reply is guessed ahead, from drafts, recent replies and its own prompt. One pass checks the whole guess,
+and only what the model would have chosen is kept. So a guess changes the time, and never the reply.
+"""
 
 import math
 import random
-from collections.abc import Collection, Mapping
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +20,30 @@ from tpnll.kernels.scorer import causal_model, head_of
 from tpnll.kernels.shared_prefix import Attention, backbone, shared_length, takes_layouts
 from tpnll.models import autocast, linear
 
+MATCHES = (16, 8, 4, 2)  # tokens; a guess is as long as the match that it follows
+CPU_ROWS = 4  # one attention call pads each slot to the longest guess, and a CPU pays for that padding
+
 
 class Request(NamedTuple):
     prompt: list[int]
     limit: int  # of new tokens
     seed: str = ""  # a reply's draws depend on this alone, and not on the rest of the batch
+    drafts: Sequence[list[int]] = ()  # likely replies, each after the end of its prompt
+
+
+def spelled(tokens: Sequence[int]) -> str:
+    """A character for each token, because only strings have a fast search."""
+    return "".join(map(chr, tokens))
+
+
+def continuation(text: str, sources: Sequence[str]) -> list[int]:
+    """The tokens that follow the longest end of the text that a source has. The first source wins a tie."""
+    for length in MATCHES:
+        for source in sources:
+            start = source.rfind(text[-length:], 0, -1)
+            if start >= 0:
+                return [ord(token) for token in source[start + length : start + 2 * length]]
+    return []
 
 
 class Decoder:
@@ -30,41 +55,63 @@ class Decoder:
         self.cache: dict[tuple[int, int], Tensor] = {}  # (layer, key or value) → [slots, Hkv, capacity, d]
         self.own_caches: dict[int, dict[str, Cache]] = {}  # for models that take no layouts
         self.needed = 0  # the longest prompt so far, so that the cache grows once and not with each pass
+        self.recent: deque[str] = deque(maxlen=64)  # replies, each after the end of its prompt
 
     @torch.no_grad()
     def generate(self, requests: Mapping[int, Request], leave: int = 0) -> dict[int, list[int]]:
         """A reply for each slot that asks. It ends in a stop token, unless it was cut off or is of the last `leave`."""
         replies: dict[int, list[int]] = {slot: [] for slot in requests}
         randoms = {slot: random.Random(request.seed) for slot, request in requests.items()}
+        texts = {slot: spelled(request.prompt) for slot, request in requests.items()}
         going, fresh = sorted(requests), True
         self.needed = max([self.needed, *(len(request.prompt) for request in requests.values())])
         with autocast():
-            head = head_of(self.model)
             while len(going) > leave:
-                hidden = self._last_hidden({slot: requests[slot].prompt + replies[slot] for slot in going}, fresh)
-                logits, fresh = head.finish(linear(hidden.to(head.weight.dtype), head.weight, head.bias)), False
-                if self.temperature:
-                    cumulative = (logits / self.temperature).softmax(-1).cumsum(-1)
-                    draws = logits.new_tensor([[1 - randoms[slot].random()] for slot in going]) * cumulative[:, -1:]
-                    tokens = torch.searchsorted(cumulative, draws)[:, 0]
-                else:
-                    tokens = logits.argmax(-1)
-                for slot, token in zip(going, tokens.tolist(), strict=True):
-                    replies[slot].append(token)
-                going = [
-                    s for s in going if replies[s][-1] not in self.stop_tokens and len(replies[s]) < requests[s].limit
-                ]
+                guesses = {slot: self._guess(texts[slot], requests[slot], replies[slot]) for slot in going}
+                sequences = {slot: requests[slot].prompt + replies[slot] + guesses[slot] for slot in going}
+                rows = {slot: 1 + len(guesses[slot]) for slot in going}
+                hidden, fresh = self._last_hidden(sequences, rows, fresh), False
+                chosen = self._choose(hidden, [randoms[slot] for slot in going])
+                for slot in list(going):
+                    own, chosen = chosen[: rows[slot]], chosen[rows[slot] :]
+                    new = own[: shared_length(own, guesses[slot]) + 1]
+                    replies[slot] += new
+                    texts[slot] += spelled(new)
+                    if new[-1] in self.stop_tokens or len(replies[slot]) >= requests[slot].limit:
+                        self.recent.appendleft(texts[slot][-len(replies[slot]) - MATCHES[0] :])
+                        going.remove(slot)
         return replies
 
-    def _last_hidden(self, sequences: dict[int, list[int]], fresh: bool) -> Tensor:
-        """[sequences, D]. Unless they are fresh, each is one token longer than what its slot holds."""
+    def _guess(self, text: str, request: Request, reply: list[int]) -> list[int]:
+        """It leaves the reply's last token to the model."""
+        if self.temperature or not takes_layouts(self.model):
+            return []
+        guess = continuation(text, [*map(spelled, request.drafts), text, *self.recent])
+        return list(takewhile(lambda token: token not in self.stop_tokens, guess[: request.limit - len(reply) - 1]))
+
+    def _choose(self, hidden: Tensor, randoms: list[random.Random]) -> list[int]:
+        """The next token after each row of [rows, D]. In sampling, each row has its own of the `randoms`."""
+        head = head_of(self.model)
+        logits = head.finish(linear(hidden.to(head.weight.dtype), head.weight, head.bias))
+        if not self.temperature:
+            return logits.argmax(-1).tolist()
+        cumulative = (logits / self.temperature).softmax(-1).cumsum(-1)
+        draws = logits.new_tensor([[1 - one.random()] for one in randoms]) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, draws)[:, 0].tolist()
+
+    def _last_hidden(self, sequences: dict[int, list[int]], rows: dict[int, int], fresh: bool) -> Tensor:
+        """Each sequence's last `rows`, end to end: [rows, D]. Unless it is fresh, its slot holds all before those."""
         if not takes_layouts(self.model):
             return torch.stack([self._alone(slot, tokens, fresh) for slot, tokens in sequences.items()])
+        is_cpu = self.model.device.type == "cpu"
+        if not fresh and (not is_cpu or max(rows.values()) <= CPU_ROWS):
+            return backbone(self.model, NextTokens(self, sequences, rows))
         found: list[Tensor] = []
-        enough = 768 if self.model.device.type == "cpu" else 16384  # tokens in a pass, which bound its memory
-        while rest := dict(list(sequences.items())[sum(map(len, found)) :]):
-            layout = Prompts(self, rest, enough=enough) if fresh else NextTokens(self, rest)
-            found.append(backbone(self.model, layout)[layout.last])
+        enough = 768 if is_cpu else 16384  # tokens in a pass, which bound its memory
+        while len(found) < len(sequences):
+            layout = Prompts(self, dict(list(sequences.items())[len(found) :]), rows, enough)
+            parts = backbone(self.model, layout).split(layout.lengths)
+            found += [part[-rows[slot] :] for part, (slot, *_) in zip(parts, layout.runs, strict=True)]
         return torch.cat(found)
 
     def _alone(self, slot: int, tokens: list[int], fresh: bool) -> Tensor:
@@ -93,20 +140,20 @@ class Prompts:
     """
 
     def __init__(
-        self, decoder: Decoder, prompts: dict[int, list[int]], anew: Mapping[int, int] = {}, enough: float = math.inf
+        self, decoder: Decoder, prompts: dict[int, list[int]], anew: Mapping[int, int], enough: float = math.inf
     ) -> None:
+        """The last `anew` tokens of each prompt are computed in any case."""
         self.decoder, self.runs, self.lengths = decoder, [], list[int]()
         for slot, prompt in prompts.items():
             if sum(self.lengths) >= enough:
                 break
-            shared = [shared_length(held, prompt[: -anew.get(slot, 1)]) for held in decoder.held]
+            shared = [shared_length(held, prompt[: -anew[slot]]) for held in decoder.held]
             source = slot if shared[slot] == max(shared) else shared.index(max(shared))
             self.runs.append((slot, source, shared[source], len(prompt)))
             self.lengths.append(len(prompt) - shared[source])
             decoder.held[slot] = prompt
         self.tokens = torch.tensor([token for slot, _, start, _ in self.runs for token in prompts[slot][start:]])
         self.positions = torch.cat([torch.arange(start, end) for _, _, start, end in self.runs])
-        self.last: Any = torch.tensor(self.lengths).cumsum(0) - 1
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stores, outputs = self.decoder.store(attention.layer, key, value), []
@@ -122,28 +169,33 @@ class Prompts:
 
 
 class NextTokens:
-    """One more token in each slot that is still writing, and one attention call for them all."""
+    """A few more tokens in each slot that is still writing, and one attention call for them all."""
 
-    def __init__(self, decoder: Decoder, sequences: dict[int, list[int]]) -> None:
-        self.decoder, self.last, device = decoder, slice(None), decoder.model.device
+    def __init__(self, decoder: Decoder, sequences: dict[int, list[int]], rows: dict[int, int]) -> None:
+        self.decoder, self.span = decoder, slice(min(sequences), max(sequences) + 1)
+        places = []
         for slot, tokens in sequences.items():
             decoder.held[slot] = tokens
-        self.tokens = torch.tensor([tokens[-1] for tokens in sequences.values()])
-        self.positions = torch.tensor([len(tokens) - 1 for tokens in sequences.values()], device=device)
-        self.slots, self.span = torch.tensor(list(sequences), device=device), slice(min(sequences), max(sequences) + 1)
-        newest = torch.zeros(len(decoder.held), dtype=torch.long, device=device).index_put(
-            (self.slots,), self.positions
-        )
-        self.age = newest[self.span, None, None, None] - torch.arange(max(map(len, sequences.values())), device=device)
+            for row, position in enumerate(range(len(tokens) - rows[slot], len(tokens))):
+                places.append((tokens[position], position, slot - self.span.start, row))
+        self.tokens, self.positions, self.slots, self.rows = torch.tensor(places, device=decoder.model.device).T
+        grid = self.positions.new_zeros(self.span.stop - self.span.start, max(rows.values()))
+        grid[self.slots, self.rows] = self.positions
+        keys = torch.arange(max(map(len, sequences.values())), device=grid.device)
+        self.age = grid[:, None, :, None] - keys  # [slots, 1, rows, keys]
+        self.masks: dict[tuple[int | None, int], Tensor] = {}
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.decoder.store(attention.layer, key, value)
+        keys, values = (part[self.span] for part in self.decoder.store(attention.layer, key, value))
         keys[self.slots, :, self.positions] = key[0].transpose(0, 1).to(keys.dtype)
         values[self.slots, :, self.positions] = value[0].transpose(0, 1)
-        # The heads that share a key head stand where a row's queries would, so no key is read twice.
-        queries = query.new_zeros(len(keys), *query.shape[1::2]).index_put_((self.slots,), query[0].transpose(0, 1))
-        length = self.age.shape[-1]
-        mask = (self.age >= 0) & (self.age < (attention.window or length))
-        queries = queries[self.span].unflatten(1, (key.shape[1], -1))
-        output = attention(queries, keys[self.span, :, :length], values[self.span, :, :length], mask)
-        return output.flatten(1, 2)[self.slots - self.span.start].transpose(0, 1)[None]
+        slots, _, rows, length = self.age.shape
+        queries = query.new_zeros(slots, query.shape[1], rows, query.shape[3])
+        queries[self.slots, :, self.rows] = query[0].transpose(0, 1)
+        # The heads that share a key head become further rows of it, so no key is read twice.
+        window, groups = attention.window, query.shape[1] // key.shape[1]
+        if (window, groups) not in self.masks:
+            self.masks[window, groups] = ((self.age >= 0) & (self.age < (window or length))).repeat(1, 1, groups, 1)
+        grouped = queries.view(slots, key.shape[1], groups * rows, -1)
+        output = attention(grouped, keys[:, :, :length], values[:, :, :length], self.masks[window, groups])
+        return output.reshape(slots, query.shape[1], rows, -1)[self.slots, :, self.rows].transpose(0, 1)[None]

@@ -14,7 +14,7 @@ from torch import Tensor
 from tpnll import models, ranks
 from tpnll.agents import Agent, Answer, Question
 from tpnll.agents.attention import Knockout, Watched, knockouts
-from tpnll.agents.decoding import Decoder, Request
+from tpnll.agents.decoding import MATCHES, Decoder, Request
 from tpnll.agents.parsing import ReplyParser
 from tpnll.agents.regions import token_labels
 from tpnll.cli import UserError, digest
@@ -27,6 +27,7 @@ from tpnll.runs import FORMAT
 from tpnll.tokens import Source
 
 SLOTS, CACHED_TOKENS = 32, 65536
+CERTAIN = 0.6  # an NLL; below log 2 by more than rounding
 
 
 def load_frozen(source: Source) -> Any:
@@ -114,17 +115,33 @@ class LocalAgent(Agent):
         self, decoder: Decoder, batch: dict[int, tuple[Question, list[int]]], answers: dict[int, Answer], leave: int
     ) -> None:
         """A few long replies would hold up a batch. So the last greedy ones are left, to go on beside new questions."""
-        for temperature in sorted({question.temperature for question, _ in batch.values()}):
+        writing = {slot: (question, prompt) for slot, (question, prompt) in batch.items() if question.writes}
+        for temperature in sorted({question.temperature for question, _ in writing.values()}):
             decoder.temperature, requests = temperature, {}
-            for slot, (q, prompt) in batch.items():
-                if q.writes and q.temperature == temperature:
-                    limit = min(self.style.reply_limit + q.room, self.template.context - len(prompt))
-                    begun = answers[slot].setdefault("tokens", [])
-                    requests[slot] = Request(prompt + begun, limit - len(begun), q.key if q.slot is None else q.seed)
+            for slot, (question, prompt) in writing.items():
+                begun = answers[slot].setdefault("tokens", [])
+                if question.temperature == temperature and not self._is_whole(question, prompt, begun):
+                    seed = question.key if question.slot is None else question.seed
+                    limit = self._limit(question, prompt) - len(begun)
+                    requests[slot] = Request(prompt + begun, limit, seed, self._drafts(question, prompt))
             for slot, tokens in decoder.generate(requests, 0 if temperature else leave).items():
                 answers[slot]["tokens"] += tokens
-                if len(tokens) == requests[slot].limit or self.template.stop_tokens.intersection(tokens):
-                    answers[slot] |= self._read(*batch[slot], answers[slot].pop("tokens"))
+        for slot, (question, prompt) in writing.items():
+            if self._is_whole(question, prompt, answers[slot]["tokens"]):
+                answers[slot] |= self._read(question, prompt, answers[slot].pop("tokens"))
+
+    def _limit(self, question: Question, prompt: list[int]) -> int:
+        return min(self.style.reply_limit + question.room, self.template.context - len(prompt))
+
+    def _is_whole(self, question: Question, prompt: list[int], tokens: list[int]) -> bool:
+        return len(tokens) == self._limit(question, prompt) or not self.template.stop_tokens.isdisjoint(tokens)
+
+    def _drafts(self, question: Question, prompt: list[int]) -> list[list[int]]:
+        """The recorded action, if there is one and the template can show it."""
+        with suppress(UserError):
+            if question.step.reply.action:
+                return [prompt[-MATCHES[0] :] + self._reply(question, question.step.reply)[0]]
+        return []
 
     def _read(self, question: Question, prompt: list[int], tokens: list[int]) -> Answer:
         """A reply in the form that an endpoint's has. There too, a garbled call has arguments that are no JSON."""
@@ -167,21 +184,39 @@ class LocalAgent(Agent):
                         labels[slot] = token_labels(self.template, batch[slot][0].step)
             layout = Watched(decoder, steps, labels)
             hidden = backbone(self.model, layout)
-            targets = [reply[action] for _, reply, action in steps.values()]
-            values = self._nll(torch.cat([hidden[rows] for rows in layout.rows.values()]), [*chain(*targets)])
-            for slot, nll in zip(steps, values.split([*map(len, targets)]), strict=True):
-                answers[slot].setdefault("nll", []).append((nll.sum().item(), len(nll)))
+            targets = [reply for _, reply, _ in steps.values()]
+            values = self._nll(torch.cat([hidden[rows] for rows in layout.replies.values()]), [*chain(*targets)]).cpu()
+            for (slot, (prompt, reply, action)), nll in zip(
+                steps.items(), values.split([*map(len, targets)]), strict=True
+            ):
+                question, answer = batch[slot][0], answers[slot]
+                answer.setdefault("nll", []).append((nll[action].sum().item(), len(nll[action])))
+                if question.writes and not question.temperature:
+                    begun = self._certain_start(reply[: self._limit(question, prompt)], nll.tolist())
+                    answer["tokens"] = max(answer.get("tokens", []), begun, key=len)
             for slot, names in labels.items():
                 if batch[slot][0].inspects == "attention":
                     answers[slot]["attention"] = layout.shares(slot)
                 else:
                     spans = knockouts(names, batch[slot][0].key)
-                    answers[slot]["knockout"] = [self.knocked_out(*steps[slot], some) for some in spans]
+                    answers[slot]["knockout"] = [self._knocked_out(decoder, slot, *steps[slot], some) for some in spans]
 
-    def knocked_out(self, prompt: list[int], reply: list[int], action: slice, spans: list[range]) -> float:
-        """The action's NLL, a mean over its tokens."""
-        hidden = backbone(self.model, Knockout(prompt + reply[:-1], spans))
-        return self._nll(hidden[len(prompt) - 1 :][action], reply[action]).mean().item()
+    def _certain_start(self, reply: list[int], nll: list[float]) -> list[int]:
+        """What greedy decoding would write of a scored reply. A token with over half the probability has no rival."""
+        begun: list[int] = []
+        for token, value in zip(reply, nll, strict=False):
+            if not value < CERTAIN or not self.template.stop_tokens.isdisjoint(begun[-1:]):
+                break
+            begun.append(token)
+        return begun
+
+    def _knocked_out(
+        self, decoder: Decoder, slot: int, prompt: list[int], reply: list[int], action: slice, spans: list[range]
+    ) -> float:
+        """The action's NLL, a mean over its tokens. Up to the end of the first span, the slot's keys still hold."""
+        start = min([len(prompt) - 1, *(span.stop for span in spans)])
+        hidden = backbone(self.model, Knockout(decoder, slot, start, spans))
+        return self._nll(hidden[-len(reply) :][action], reply[action]).mean().item()
 
     def _nll(self, hidden: Tensor, targets: list[int]) -> Tensor:
         weight, bias, scale, softcap, _ = head_of(self.model)

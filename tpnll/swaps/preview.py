@@ -2,15 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tpnll.cli import printable
 from tpnll.episodes import Draw, Episode, styled
 from tpnll.parallel import micro_batches, size, stem_of
 from tpnll.swaps.draws import exercised
-from tpnll.tokens import Example, Source, examples, shortfalls
+from tpnll.tokens import Example, Source, each_example, shortfalls
 
 SAMPLE = 128  # episodes, from the run's first updates
 
@@ -31,12 +30,10 @@ def preview(
     counts, tokens = Counter[str](), Counter[str]()
     shown: list[tuple[Draw, Example]] = []
     for batch in sample:
-        tokenized = [examples(draw, source, span, counts) for draw in batch]
+        tokenized = [_outline(draw, each_example(draw, source, span, counts), tokens) for draw in batch]
         shown += [(draw, _telling_step(draw, steps)) for draw, steps in zip(batch, tokenized, strict=True) if steps]
         steps, trees = [step for episode in tokenized for step in episode], micro_batches(tokenized, budget)
         tokens.update(shared=sum(map(size, trees)) - (len(trees) - 1) * len(stem_of(steps)))
-        tokens.update(separate=sum(len(sequence) for step in steps for sequence in step.sequences()))
-        tokens.update(trained=sum(len(step.reply) for step in steps))
     in_run = sum(map(len, batches))
     scale = in_run / counts["episodes"]
     estimated = f" What follows is estimated from its first {counts['episodes']}." if scale > 1 else ""
@@ -57,6 +54,21 @@ def preview(
     lines += [_marked(draw, step, source, span) for draw, step in shown[:3]]
     print(printable("\n".join(lines)))
     return draws, scale
+
+
+def _outline(draw: Draw, steps: Iterable[Example], tokens: Counter[str]) -> list[Example]:
+    """Count the steps' tokens. Keep those that may be shown, and those that the next step does not contain."""
+    kept: list[Example] = []
+    before: list[list[int]] = []
+    for step in steps:
+        sequences = step.sequences()
+        tokens.update(separate=sum(map(len, sequences)), trained=len(step.reply))
+        starts = [sequence[: len(earlier)] for sequence, earlier in zip(sequences, before, strict=False)]
+        if len(kept) > 2 and starts == before and kept[-1].step != draw.only:
+            kept.pop()
+        kept.append(step)
+        before = sequences
+    return kept
 
 
 def _telling_step(draw: Draw, steps: list[Example]) -> Example:
@@ -90,8 +102,11 @@ def _leaks(draw: Draw) -> list[bool]:
         return []
     removed = words(draw.episode.task) - words(draw.replacement)
 
-    @cache  # a reply recurs in every later prompt
-    def leaks(reply: str) -> bool:
-        return bool(removed & words(reply))
-
-    return [any(leaks(m.content) for m in step.prompt if m.role == "assistant") for step in draw.episode.steps]
+    first: dict[int, int] = {}  # where each conversation's first such reply stands
+    for step in draw.episode.steps:
+        if id(step.conversation) not in first:
+            leaking = (
+                i for i, m in enumerate(step.conversation) if m.role == "assistant" and removed & words(m.content)
+            )
+            first[id(step.conversation)] = next(leaking, len(step.conversation))
+    return [first[id(step.conversation)] < step.index for step in draw.episode.steps]

@@ -1,0 +1,57 @@
+"""Our side of a timed update, on a CPU or a GPU."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from experiments.benchmarks.timing import Entry
+from tpnll import train_sft
+from tpnll.episodes import Draw
+from tpnll.models import has_bf16
+from tpnll.parallel import Model
+from tpnll.tokens import Example, Source, examples
+
+FLAGS = train_sft.Settings(lr=0.0, micro_tokens=4096)  # so that every contender meets the same weights
+HIGH_FLOOR = 1.0, 1e4  # reference NLLs that keep every hinge active, which is the costliest case
+
+
+def same_loss(*entries: Entry) -> None:
+    losses = [entry.result for entry in entries]
+    if not all(math.isclose(loss, losses[0], abs_tol=2e-2 if has_bf16() else 1e-4) for loss in losses):
+        raise AssertionError(f"The contenders do not compute the same loss: {losses}")
+
+
+class Trainee:
+    """Our model, with its optimiser's state in place."""
+
+    def __init__(self, source: Source, flags: Any = FLAGS) -> None:
+        self.model, self.flags = Model(source, flags, trainable=True), flags
+        self.optimizer = self.model.adamw()
+        self.updating(lambda: self.model.nll([[0]], [[0]])[0].item())()
+
+    def updating(self, backward: Callable[[], float]) -> Callable[[], float]:
+        def update() -> float:
+            loss = backward()
+            self.model.clip_gradient(1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            return loss
+
+        return update
+
+    def update(
+        self, draws: Sequence[Draw], source: Source, lam: float = FLAGS.lam, objective: str = "floor"
+    ) -> Callable[[], float]:
+        """A whole update, from text."""
+
+        def backward() -> float:
+            episodes = tokenized([draw if lam else draw._replace(replacement=None) for draw in draws], source)
+            flags = replace(self.flags, lam=lam, objective=objective)
+            return train_sft.forward_backward(self.model, episodes, flags)["loss"]
+
+        return self.updating(backward)
+
+
+def tokenized(draws: Sequence[Draw], source: Source) -> list[list[Example]]:
+    return [[step._replace(reference=HIGH_FLOOR) for step in examples(draw, source, "reply")] for draw in draws]
