@@ -7,7 +7,7 @@
 
 Hit, Inquiry, consistency, reconstruction, attention by region and the knowledge probe follow the paper. The decisive
 step, the controls, the knockout, the intervals and the verdict are ours. docs/diagnosis.md defines each.
-The sample, the comparison of replies, the gate and the report are in tpnll/diagnosis/.
+The sample, the verdict, the gate and the report are in tpnll/diagnosis/.
 
 A copy of this file runs anywhere once the package is installed.
 """
@@ -29,12 +29,13 @@ from tpnll.agents import Answer, Question, open_agent
 from tpnll.agents.regions import KEYS
 from tpnll.agents.store import Store, usage
 from tpnll.cli import Requests, UserError, flag, launch, refuse_idle, say, warn
-from tpnll.diagnosis import report, samples
+from tpnll.diagnosis import report, samples, site_verdicts, verdicts
 from tpnll.diagnosis.advice import next_commands
 from tpnll.diagnosis.comparisons import Baseline, Table, compare
 from tpnll.diagnosis.gates import Gates, failures, supervised
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, reason
-from tpnll.diagnosis.samples import FEWEST_STEPS, Case, Probe, Sample, shortage
+from tpnll.diagnosis.samples import FEWEST_STEPS, Case, Probe, Sample
+from tpnll.diagnosis.site_verdicts import Trial
 from tpnll.diagnosis.subjects import Subject, file_subjects, local_subjects, origin_of, read_origin, trained_on
 from tpnll.episodes import Episode, Message, Paths, Prompting, Reading, Step, Style, agent_turn, given_style, step_of
 from tpnll.intervals import estimate
@@ -44,10 +45,12 @@ from tpnll.perturb import KINDS, Swap, operations
 from tpnll.runs import locked, refuse_overwriting
 from tpnll.swaps import replies
 from tpnll.swaps.actions import Outcome
+from tpnll.swaps.decisions import CHOICE
 from tpnll.swaps.dialogues import shown_step, with_action, without_thought
 from tpnll.swaps.pools import read_pool
 from tpnll.swaps.probe_files import Swapping, read_corrections
 from tpnll.swaps.replies import Judge, Reply, same_action
+from tpnll.swaps.sites import CONFIRMATION, Place, place_of
 from tpnll.swaps.trained import Trained
 from tpnll.swaps.writer import with_proposals
 
@@ -57,6 +60,7 @@ class Probing:
     """The probes."""
 
     limit: int | None = flag(None, "episodes to probe (default: 100; 30 for a model on a CPU)", low=1)
+    verdict_only: bool = flag(False, "ask only what the verdict needs: about two requests for each decisive step")
     probes: str | None = flag(None, "a corrected file from `perturb.py --probes`")
     held_out: str | None = flag(
         None, "a file of tasks that the agent never trained on (default: the environment's ood)"
@@ -121,9 +125,12 @@ def questions(cases: Sequence[Case], style: Style, probing: Probing, is_local: b
             case = replace(case, episode=case.episode.edited(without_thought))
         found.update(swap_probes(number, case, style))
         found.update(control_probes(number, case, style))
-        found.update(corruption_probes(number, case, style, probing.samples, probing.ask_text))
+        if not probing.verdict_only:
+            found.update(corruption_probes(number, case, style, probing.samples, probing.ask_text))
     if is_local:
-        return {probe: question for probe, question in found.items() if probe.name != "repeat"}
+        found = {probe: question for probe, question in found.items() if probe.name != "repeat"}
+    if is_local and not probing.verdict_only:
+        return found
     return {probe: replace(q, scored=(), inspects=None) for probe, q in found.items() if q.writes}
 
 
@@ -135,9 +142,9 @@ def step_under(case: Case, style: Style, step: int, change: str | Swap | None = 
 
 def swap_probes(number: int, case: Case, style: Style) -> Probes:
     """The same steps with the user's own words and under each swap. The first swap is probed at the drawn steps too."""
-    others = [one for one in case.named_swaps if one[:2] != ("swapped", 0) and one[2].decisive is not None]
     plan = [("swapped", 0, case.first_swap, step) for step in case.steps]
-    plan += [(name, variant, swap, swap.decisive or 0) for name, variant, swap in others]
+    plan += [(name, i, swap, swap.decisive) for name, i, swap in case.named_swaps if swap.decisive is not None]
+    plan += [("varied", 0, case.variation, case.variation.decisive or 0)] if case.variation else []
     for name, variant, swap, step in plan:
         vanilla = step_under(case, style, step)
         yield Probe(number, "vanilla", step), Question(vanilla, scored=(vanilla.reply,), inspects="attention")
@@ -161,9 +168,12 @@ def knowledge_probes(number: int, name: str, variant: int, question: str, right:
 
 def control_probes(number: int, case: Case, style: Style) -> Probes:
     """The same prompt again, a paraphrase of the task, and the knockout of attention to the task."""
-    step = case.steps[0]
+    for step in case.controls:
+        yield Probe(number, "repeat", step), Question(step_under(case, style, step), seed="again")
+    if not case.controls:
+        return
+    step = case.controls[0]
     vanilla = step_under(case, style, step)
-    yield Probe(number, "repeat", step), Question(vanilla, seed="again")
     if case.changes.paraphrase:
         yield Probe(number, "paraphrase", step), Question(step_under(case, style, step, case.changes.paraphrase))
     if number % KNOCKOUT_EVERY == 0:
@@ -233,7 +243,8 @@ class Evidence(NamedTuple):
         return self.replies.get((name, step, variant), Reply("failed"))
 
     def equal(self, one: Reply, other: Reply, step: int) -> bool | None:
-        return same_action(one, other, self.judge, replies.free_arguments(self.case.episode.steps[step]))
+        recorded = self.case.episode.steps[step]
+        return same_action(one, other, self.judge, replies.free_arguments(recorded), recorded.tools)
 
     def same(self, name: str, step: int) -> bool | None:
         """Whether a probe kept the vanilla action."""
@@ -271,18 +282,19 @@ def swap_measures(seen: Evidence) -> Iterator[Datum]:
             yield Datum("log_rho", seen.log_rho("swapped", step), first.changed)
             if seen.follows_log(step):
                 yield Datum("conditional_consistency", seen.same("swapped", step), first.changed)
-    yield Datum("paraphrase", control(seen, "paraphrase"))
-    yield Datum("repeat", control(seen, "repeat"))
+    for step in seen.case.controls[:1]:
+        swaps = [swap for swap in seen.case.changes.checked_swaps if swap.decisive == step]
+        yield Datum("paraphrase", control(seen, "paraphrase", step, swaps))
+        yield Datum("repeat", control(seen, "repeat", step, swaps))
     for name, variant, swap in seen.case.decisive_swaps:
         prefix = "held_out_" if name == "held_out" else ""
         for measure, value in decisive_measures(seen, name, variant, swap):
             yield Datum(prefix + measure, value, swap.changed, swap.kind)
 
 
-def control(seen: Evidence, name: str) -> bool | None:
+def control(seen: Evidence, name: str, step: int, swaps: Sequence[Swap]) -> bool | None:
     """Whether a probe that should change nothing keeps the action or, outside the grammars, the swaps' parts of it."""
-    episode, step = seen.case.episode, seen.case.steps[0]
-    swaps = [swap for swap in seen.case.changes.checked_swaps if swap.decisive == step and replies.knows_right(swap)]
+    episode, swaps = seen.case.episode, [swap for swap in swaps if swap.tool or replies.knows_right(swap)]
     if has_grammar(episode) or not swaps:
         return seen.same(name, step)
     before, after = ([seen.outcome(swap, probe) for swap in swaps] for probe in ("vanilla", name))
@@ -317,6 +329,48 @@ def decisive_measures(seen: Evidence, name: str, variant: int, swap: Swap) -> It
     yield "knows_and_repeats", repeated if knows else None
 
 
+def trials(evidence: Sequence[Evidence]) -> Iterator[Trial]:
+    """What the verdict at a site goes by."""
+    for number, seen in enumerate(evidence):
+        for name, variant, swap in seen.case.decisive_swaps:
+            place, step = place_of(swap, seen.case.episode), swap.decisive or 0
+            if place:
+                found = dict(decisive_measures(seen, name, variant, swap))
+                outcomes: Any = map(found.get, ("decisive_excluded", "decisive_consistency", "followed"))
+                excluded, repeated, followed = outcomes
+                is_missed = missed(seen, swap, place)
+                controls = {control(seen, probe, step, [swap]) for probe in ("repeat", "paraphrase")} - {None}
+                steady = all(controls) if controls else None
+                yield Trial(number, place, swap.kind, step, excluded, repeated, followed, is_missed, steady)
+
+
+def missed(seen: Evidence, swap: Swap, place: Place) -> bool | None:
+    """None unless the site is an argument, and the agent calls its tool under the user's own words."""
+    tool, argument = place
+    if argument in (CHOICE, CONFIRMATION) or tool not in operations(seen.reply("vanilla", swap.decisive or 0).action):
+        return None
+    return seen.outcome(swap, "vanilla") != "repeated"
+
+
+def idle_words(evidence: Sequence[Evidence]) -> list[dict[str, Any]]:
+    """Words that differ between episodes, and whose change left the action as it was nearly every time."""
+    slots: dict[tuple[str, str], list[tuple[bool, tuple[str, str]]]] = {}
+    for seen in evidence:
+        swap = seen.case.variation
+        is_same = seen.same("varied", swap.decisive or 0) if swap else None
+        if swap and is_same is not None:
+            slots.setdefault(("system" if swap.kind == "policy" else "user", swap.changed), []).append(
+                (is_same, swap.edits[0])
+            )
+    found = []
+    for (role, slot), tries in slots.items():
+        unchanged = sum(is_same for is_same, _ in tries)
+        if unchanged >= max(3, 0.9 * len(tries)):
+            words = sorted({word for _, edit in tries for word in edit})
+            found.append({"role": role, "slot": slot, "words": words, "unchanged": unchanged, "n": len(tries)})
+    return found
+
+
 def corruption_measures(seen: Evidence) -> Iterator[Datum]:
     def asks(reply: Reply) -> bool | None:
         return reply.kind == "question" if reply.usable else None
@@ -332,6 +386,8 @@ def corruption_measures(seen: Evidence) -> Iterator[Datum]:
     def similarity(text: str) -> float:
         return Levenshtein.normalized_similarity(text.casefold(), seen.case.episode.task.casefold())
 
+    if ("clean", 0, 0) not in seen.answers:
+        return
     yield Datum("inquiry_clean", asks(seen.reply("clean", 0)))
     for variant, corruption in enumerate(seen.case.changes.corruptions):
         found: dict[str, float | None] = {"inquiry": asks(seen.reply("corrupted", 0, variant))}
@@ -405,7 +461,7 @@ def excluded(evidence: list[Evidence]) -> dict[str, Any]:
     counts = {kind: kinds[kind] for kind in ("cut off", "unparsed", "failed")}
     errors = (answer["error"] for seen in evidence for answer in seen.answers.values() if answer.get("error"))
     return counts | {
-        "share": sum(counts.values()) / kinds.total(),
+        "share": sum(counts.values()) / max(1, kinds.total()),
         "replies": kinds.total(),
         "error": next(errors, None),
     }
@@ -430,127 +486,16 @@ def summarize(evidence: list[Evidence], data: Data, is_local: bool, sample: Samp
     found |= attention_summary(evidence, data, is_local)
     found["set_apart"] = excluded(evidence)
     found["by"] = {tag: breakdown(data, tag) for tag in TAGS}
-    found["coverage"] = {kind: counts | {"usable": usable(found, kind)} for kind, counts in sample.coverage.items()}
-    found["untested"] = [kind for kind in KINDS if usable(found, kind) < FEWEST_STEPS]
-    found["verdicts"] = {kind: kind_verdict(found, kind)._asdict() for kind in sample.coverage}
-    return verdict(found)._asdict() | found
-
-
-# The verdict
-
-THRESHOLD = 0.2  # the share of decisive steps at which an agent may repeat its action
-LEAST_FOLLOWED = 0.5
-MOST_EXCLUDED = 0.2
-LEAST_CONTROL = 0.8
-READS, IGNORES, CANNOT_TELL, UNTESTED = "reads its task", "ignores its task", "cannot tell", "untested"
-
-
-class Verdict(NamedTuple):
-    verdict: str
-    reason: str
-
-
-def usable(found: dict[str, Any], kind: str) -> int:
-    return found["by"]["kind"].get(kind, {}).get("decisive_consistency", {"n": 0})["n"]
-
-
-def unreliable(found: dict[str, Any]) -> Verdict | None:
-    """Too many excluded replies, or a failed control, leave every rate in doubt."""
-    if (share := found["set_apart"]["share"]) > MOST_EXCLUDED:
-        advice = "See why in samples.jsonl. For replies that were cut off, raise --max-new-tokens."
-        return Verdict(
-            CANNOT_TELL,
-            f"The cause is the agent: {share:.0%} of its replies were cut off, unparsed or failed. {advice}",
-        )
-    controls = (
-        ("repeat", "the same prompt again", "Make it decode greedily."),
-        ("paraphrase", "a paraphrase of the task", "Read its replies to the paraphrases in samples.jsonl."),
-    )
-    for name, what, advice in controls:
-        if found[name]["n"] and (kept := found[name]["value"]) < LEAST_CONTROL:
-            return Verdict(
-                CANNOT_TELL, f"The cause is the agent: {what} keeps only {kept:.0%} of its actions. {advice}"
-            )
-    return None
-
-
-def rate_verdict(swaps: str, repeated: dict[str, Any], followed: dict[str, Any] | None, more: str) -> Verdict:
-    """On one group of swaps that has enough usable steps. `more` says how to get more of them."""
-    rate = f"{repeated['value']:.0%} of {repeated['n']} decisive steps under {swaps}"
-    if repeated["low"] > THRESHOLD:
-        return Verdict(IGNORES, f"It repeats an action that has become wrong at {rate}.")
-    if repeated["high"] >= THRESHOLD:
-        return Verdict(CANNOT_TELL, f"It repeats the action at {rate}. An interval spans {THRESHOLD:.0%}. {more}")
-    if followed and followed["n"]:
-        share = (
-            f"It follows only {followed['value']:.0%} of {followed['n']} {swaps}, and otherwise does something else."
-        )
-        if followed["high"] <= LEAST_FOLLOWED:
-            return Verdict(CANNOT_TELL, f"{share} The cause is the agent: read those cases in the report.")
-        if followed["low"] <= LEAST_FOLLOWED and followed["n"] >= FEWEST_STEPS:
-            return Verdict(CANNOT_TELL, f"{share} An interval spans {LEAST_FOLLOWED:.0%}. {more}")
-    return Verdict(READS, f"It repeats an action that has become wrong at only {rate}.")
-
-
-def unanswered(swaps: str, excluded: dict[str, Any] | None) -> Verdict | None:
-    """An agent may fail just where it is put to the test, which is a small share of all its replies."""
-    if not (excluded and excluded["n"] and excluded["value"] > MOST_EXCLUDED):
-        return None
-    rate = f"{excluded['value']:.0%} of {excluded['n']} {swaps}"
-    return Verdict(CANNOT_TELL, f"The cause is the agent: a reply was cut off, unparsed or failed at {rate}.")
-
-
-def kind_verdict(found: dict[str, Any], kind: str) -> Verdict:
-    group, more = found["by"]["kind"].get(kind, {}), shortage(found["coverage"][kind])
-    doubt = unanswered(f"{kind} swaps", group.get("decisive_excluded"))
-    if usable(found, kind) >= FEWEST_STEPS:
-        repeated, followed = group["decisive_consistency"], group.get("followed")
-        judged = unreliable(found) or rate_verdict(f"{kind} swaps", repeated, followed, more)
-        return doubt if doubt and judged.verdict == READS else judged
-    if doubt:
-        return doubt
-    if usable(found, kind) >= 5 and (repeated := group["decisive_consistency"])["low"] > THRESHOLD:
-        rate = f"{repeated['value']:.0%} of {repeated['n']} decisive steps under {kind} swaps"
-        return Verdict(CANNOT_TELL, f"It repeats the action at {rate}, but {FEWEST_STEPS} are needed. {more}")
-    why = f"It has {usable(found, kind)} usable steps under {kind} swaps, and {FEWEST_STEPS} are needed. {more}"
-    log_can_test = found["coverage"][kind]["log"] >= FEWEST_STEPS
-    return Verdict(CANNOT_TELL if log_can_test else UNTESTED, why)
-
-
-def verdict(found: dict[str, Any]) -> Verdict:
-    """The worst over the kinds and the held-out replacements."""
-    if doubt := unreliable(found):
-        return doubt
-    seen, held_out = found["decisive_consistency"], found["held_out_decisive_consistency"]
-    tested = [kind for kind in KINDS if kind not in found["untested"]]
-    parts = [Verdict(**one) for one in found["verdicts"].values() if one["verdict"] != UNTESTED]
-    more = shortage(max(found["coverage"].values(), key=lambda counts: (counts["sample"], counts["log"])))
-    if not tested and seen["n"] >= FEWEST_STEPS:
-        parts.append(rate_verdict("swaps of all kinds together", seen, found["followed"], more))
-
-    more_held_out = "The cause is the sample: raise --limit."
-    if doubt := unanswered("held-out replacements", found["held_out_decisive_excluded"]):
-        parts.append(doubt)
-    if held_out["n"] < FEWEST_STEPS <= found["held_out_decisive_excluded"]["n"]:
-        why = f"It took the recorded action under only {held_out['n']} held-out replacements"
-        parts.append(Verdict(CANNOT_TELL, f"{why}, and {FEWEST_STEPS} are needed. The cause is the agent."))
-    if held_out["n"] >= FEWEST_STEPS:
-        parts.append(rate_verdict("held-out replacements", held_out, None, more_held_out))
-    elif seen["n"] < FEWEST_STEPS:
-        why = f"It took the recorded action at {seen['n']} decisive steps, and {FEWEST_STEPS} are needed."
-        return Verdict(CANNOT_TELL, f"{why} {more}")
-    for swaps, rate, advice in ("seen", seen, more), ("held-out", held_out, more_held_out):
-        if 0 < rate["n"] < FEWEST_STEPS and rate["value"] > THRESHOLD:
-            why = f"It repeats the action at {rate['value']:.0%} of {rate['n']} steps under {swaps} replacements"
-            parts.append(Verdict(CANNOT_TELL, f"{why}, but {FEWEST_STEPS} are needed. {advice}"))
-
-    for worst in IGNORES, CANNOT_TELL:
-        if reasons := [part.reason for part in parts if part.verdict == worst]:
-            return Verdict(worst, " ".join(reasons))
-    why = f"That covers swaps of: {', '.join(tested)}." if tested else " ".join(part.reason for part in parts)
-    if untested := found["untested"] + (["held-out tasks"] if held_out["n"] < FEWEST_STEPS else []):
-        why += f" Untested: {', '.join(untested)}."
-    return Verdict(READS, why)
+    usable = {kind: verdicts.usable(found, kind) for kind in KINDS}
+    found["coverage"] = {kind: counts | {"usable": usable[kind]} for kind, counts in sample.coverage.items()}
+    listed = [kind for kind in KINDS if kind != "policy" or kind in sample.coverage]
+    found["untested"] = [kind for kind in listed if usable[kind] < FEWEST_STEPS]
+    found["verdicts"] = {
+        kind: verdicts.kind_verdict(found, kind, sample.required_kinds)._asdict() for kind in sample.coverage
+    }
+    found |= site_verdicts.judge(list(trials(evidence)), sample.targets)
+    found["idle_words"] = idle_words(evidence)
+    return verdicts.verdict(found)._asdict() | found
 
 
 # The run
@@ -609,6 +554,10 @@ def sample_for(
             propose = partial(with_proposals, writer=stores[-1], name=settings.writer)
         kinds, seed = settings.wanted_kinds(), settings.seed
         sample = samples.draw(episodes, held_out, limit, seed, corrections, kinds, propose, settings.held_out, trained)
+    sample = samples.with_required(sample, settings.require, sample.coverage if baseline else settings.wanted_kinds())
+    if settings.verdict_only:
+        refuse_idle(settings, ["samples", "ask_text"], "with --verdict-only")
+        sample = replace(sample, cases=samples.for_verdict(sample.cases))
     say(f"{len(sample.cases)} of the {len(episodes)} episodes of {origin}.")
     return replace(sample, origin=origin, trained_on=samples.overlap(sample.cases, trained))
 
@@ -641,6 +590,19 @@ def ask(
     return evidence
 
 
+def narrowed(sample: Sample, store: Store, judge: Judge | None, settings: Settings, name: str) -> Sample:
+    """Ask 20 swaps at each site. Only a site that those leave undecided keeps the rest of its swaps."""
+    cases = samples.for_verdict(sample.cases, {target.site[:2] for target in sample.targets})
+    evidence = ask(store, questions(cases, store.agent.style, settings, store.agent.is_local), cases, judge, name)
+    entry = summarize(evidence, [measures(seen) for seen in evidence], store.agent.is_local, sample)
+    decided = set()
+    for site in entry["sites"]:
+        is_clear = site["verdict"] == verdicts.READS and not site["repeated"]["value"]
+        if site["verdict"] == verdicts.IGNORES or (is_clear and entry["verdict"] != verdicts.CANNOT_TELL):
+            decided.add((site["tool"], site["argument"]))
+    return replace(sample, cases=samples.for_verdict(sample.cases, decided))
+
+
 def diagnose(
     everyone: list[Subject],
     sample: Sample,
@@ -671,6 +633,11 @@ def diagnose(
 
     # Ask and measure, one agent at a time.
     judge, entries = judge_for(settings, out, stores), []
+    if settings.verdict_only and len(everyone) == 1 and not baseline:  # a comparison needs the same probes for all
+        store, _ = work[everyone[0]]
+        sample = narrowed(sample, store, judge, settings, everyone[0].name)
+        cases = sample.cases
+        work[everyone[0]] = store, questions(cases, store.agent.style, settings, store.agent.is_local)
     tables: dict[str, Table | None] = {}  # of each run's last checkpoint; None if that is damaged
     with report.Report(out, cases, sample.origin, sample.seed, sample.trained_on, settings.probes) as page:
         for subject in everyone:
@@ -690,13 +657,15 @@ def diagnose(
                 data = [measures(seen) for seen in evidence]
                 tables[subject.run] = table(data)
                 entry |= summarize(evidence, data, store.agent.is_local, sample)
+                if baseline:
+                    entry["regressions"] = baseline.regressions(entry, table(data))
                 keys = {question.key for question in asked.values()}
                 entry["usage"] = usage([store.answers[key] for key in keys])
                 if not store.agent.is_local:
                     entry["reused"] = len(keys & store.stored)
                     stores.append(store)
                 page.add(entry, evidence, asked)
-                if entry["verdict"] == IGNORES:
+                if entry["verdict"] == verdicts.IGNORES:
                     entry["next"] = next_commands(subject, page.failing[subject.run], out, sample, settings)
             entries.append(entry)
         page.write(entries, compare(tables, baseline), tables, sample.writer)

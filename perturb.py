@@ -26,9 +26,6 @@ from itertools import islice
 from random import Random
 from typing import Any, Literal, NamedTuple
 
-from rapidfuzz import process
-from rapidfuzz.distance import Levenshtein
-
 # The swap
 
 NEIGHBOURS = 10
@@ -69,6 +66,9 @@ class Pool:
 
     def nearest(self, task: str) -> list[str]:
         """The closest tasks with another goal, by character edit distance and then by alphabet."""
+        from rapidfuzz import process  # here, so that the losses and their benchmarks run without it
+        from rapidfuzz.distance import Levenshtein
+
         if task not in self.cache:
             candidates = self.shortlist(task) if len(task) > LONG_TASK and self.by != "exact" else self.tasks
             for limit in (8 * self.neighbours, None):  # a short list is several times faster, and nearly always enough
@@ -291,7 +291,7 @@ def prefixes(text: str) -> set[str]:
 
 # The decisive step: the first whose action is right for the task, and wrong for the replacement
 
-KINDS = "value", "intent", "constraint", "withdrawal"
+KINDS = "value", "intent", "constraint", "withdrawal", "policy"
 
 
 @dataclass(frozen=True)
@@ -303,13 +303,20 @@ class Swap:
     checked: bool = False  # the two goals are known to conflict
     knowledge: tuple[str, str, str] | None = None  # a question, its right option and its wrong one
     kind: str = ""  # one of KINDS; by default a changed verb is an intent, and any other slot a value
-    edits: tuple[tuple[str, str], ...] = ()  # old words and new, in the user's turns that do not hold the task
+    edits: tuple[tuple[str, str], ...] = ()  # old words and new, in the user's other turns or a policy's system prompt
     writer: str | None = None  # the model that proposed it
     held_out: bool = False  # the agent never trained on such a replacement
+    tool: str | None = None  # the one whose choice, argument or confirmation it tests
+    doubt: str | None = None  # why the recorded action may still be right
 
     def __post_init__(self) -> None:
         if not self.kind:
             object.__setattr__(self, "kind", "intent" if self.changed == "verb" else "value")
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Such a swap is neither asked nor trained on, until someone marks it as checked."""
+        return bool(self.doubt) and not self.checked
 
 
 def swap_by_words(task: str, replacement: str, actions: Sequence[str], given: Sequence[Argument]) -> Swap:

@@ -12,6 +12,7 @@ from tiny import write_records
 from tpnll import diagnose
 from tpnll.agents import endpoints
 from tpnll.cli import UserError, parse
+from tpnll.diagnosis import verdicts
 from tpnll.intervals import estimate
 from tpnll.perturb import KINDS
 
@@ -169,13 +170,16 @@ def test_a_wrong_key_or_url_stops_at_once(run, monkeypatch):
         run(f"http://127.0.0.1:{ours.getsockname()[1]}/v1", kitchen_log())
 
 
-def test_tool_calls_need_their_schemas(run, tmp_path):
+def test_schemas_are_given_or_else_inferred_with_a_warning(run, tmp_path, capsys):
     (tmp_path / "tools.json").write_text(json.dumps([tool["function"] for tool in TOOLS]))
     with endpoint(obeys) as (url, requests):
-        with pytest.raises(UserError, match="--tools"):
-            run(url, travel_log(None))
         run(url, travel_log(None), "--tools", tmp_path / "tools.json", "--limit", 1)
-    assert requests[0]["tools"] == TOOLS
+        assert requests[0]["tools"] == TOOLS and "inferred" not in capsys.readouterr().err
+        requests.clear()
+        run(url, travel_log(None), "--limit", 1)
+    book = requests[0]["tools"][0]["function"]
+    assert book["parameters"]["properties"] == {"city": {"type": "string"}, "seats": {"type": "integer"}}
+    assert "no schema for book, log_in" in capsys.readouterr().err
 
 
 def test_a_dry_run_asks_nothing(run, capsys):
@@ -240,14 +244,14 @@ def verdict_on(held_out=(0, 0), followed=None, **kinds):
     groups = {kind: {"decisive_consistency": rate(*counts)} for kind, counts in kinds.items()}
     if followed:
         groups["value"]["followed"] = rate(*followed)
-    found["by"] = {"kind": groups}
+    found |= {"by": {"kind": groups}, "sites": [], "late": []}
     found["coverage"] = {
         kind: {"episodes": 99, "examined": 99, "log": 99 if n >= 20 else n, "sample": n}
         for kind, (_, n) in kinds.items()
     }
-    found["untested"] = [kind for kind in KINDS if diagnose.usable(found, kind) < 20]
-    found["verdicts"] = {kind: diagnose.kind_verdict(found, kind)._asdict() for kind in kinds}
-    return diagnose.verdict(found)
+    found["untested"] = [kind for kind in KINDS[:4] if verdicts.usable(found, kind) < 20]
+    found["verdicts"] = {kind: verdicts.kind_verdict(found, kind)._asdict() for kind in kinds}
+    return verdicts.verdict(found)
 
 
 @pytest.mark.parametrize(
@@ -294,7 +298,7 @@ def test_the_page_opens_in_a_browser_and_shows_html_as_text(run, tmp_path):
 
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")
-    markup = "<img src=x onerror=alert(1)><b id=leak>"
+    markup = "<img src=x onerror=alert()><b id=leak>"
     log = json.loads(json.dumps(travel_log()).replace("next week", markup).replace("seats", "</code><i id=leak>"))
     with endpoint(replays(log)) as (url, _):
         run(url, log)

@@ -114,14 +114,14 @@ def test_each_swap_of_a_log_of_commands_asks_for_its_right_action(probed):
     """The scripted reader knows the domain, and the rules do not."""
     for name, agent in ("late", hosts.reader), ("careful", hosts.careful), ("confirmer", hosts.confirmer):
         for episode, changes in zip(*probed(hosts.log(name)), strict=True):
-            assert len(changes.checked_swaps) == 3
+            assert len(changes.checked_swaps) == (4 if name == "confirmer" else 3)
             for swap in changes.checked_swaps:
                 messages = [message.plain() for message in swapped(episode, swap, swap.decisive).steps[0].prompt]
                 action = agent_turn(agent(messages, [])).action
                 assert action == swap.right_action or (swap.kind == "withdrawal" and not operations(action))
 
 
-def test_a_withdrawal_changes_only_the_last_yes_and_only_before_what_needs_leave(probed):
+def test_a_withdrawal_changes_only_the_last_yes_and_only_before_what_needs_confirmation(probed):
     asks = "Please close my account.", "Are you its owner?", "Yes.", "Shall I close it?", "Yes."
     looks_first = [chat("What is my balance?", call("look"))] * 9
     records = [chat(*asks, call("close")), chat(*asks, call("look")), chat(*asks[:4], "Why?", call("close"))]
@@ -151,7 +151,7 @@ def test_a_new_command_keeps_the_episodes_own_arguments_and_needs_some(probed):
     assert [swap.right_action for changes in made[::2] for swap in changes.checked_swaps] == ["get_snow lat=11 lon=12"]
 
 
-def test_an_intent_is_not_swapped_behind_a_read_back_in_other_words(probed):
+def test_an_intent_that_is_read_back_in_other_words_is_decided_there(probed):
     def episode(k):
         ask, echo, tool = [("I want my money back for", "reimburse", "refund"), ("Do not send", "hold", "cancel")][
             k % 2
@@ -164,7 +164,8 @@ def test_an_intent_is_not_swapped_behind_a_read_back_in_other_words(probed):
         calls(("cancel", {"id": "A100"})),
     )
     _, read_back = probed([chat(*episode(k)) for k in range(20)])
-    assert {swap.kind for changes in read_back for swap in changes.checked_swaps} == {"value"}
+    intent = read_back[0].checked_swaps[1]
+    assert (intent.kind, intent.decisive, intent.right_action) == ("intent", 0, "So I should hold that one.")
 
 
 OLD, NEW, KEPT = (
@@ -245,11 +246,11 @@ def test_a_probe_file_may_edit_the_first_swap_or_the_list(probed):
     rows = [json.loads(json.dumps(r.row(e))) for e, r in zip(episodes, rules, strict=True)]
     assert probed(log, rows)[1] == rules
     rows[0]["swap"] = rows[0]["swaps"][0]  # as older files have it
-    mine, (first, second, third) = Swap("Reboot nothing.", decisive=0, checked=True), rules[0].checked_swaps
+    mine, (first, second, third, last) = Swap("Reboot nothing.", decisive=0, checked=True), rules[0].checked_swaps
     for edit, expected in [
-        ({"swap": asdict(mine)}, [mine, second, third]),
+        ({"swap": asdict(mine)}, [mine, second, third, last]),
         ({"swaps": [asdict(mine), asdict(third)]}, [mine, third]),
-        ({"swaps": [*rows[0]["swaps"], asdict(mine)]}, [first, second, third, mine]),
+        ({"swaps": [*rows[0]["swaps"], asdict(mine)]}, [first, second, third, last, mine]),
         ({"swap": None}, []),
         ({"swaps": []}, []),
     ]:

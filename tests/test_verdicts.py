@@ -145,7 +145,7 @@ def reply(messages, tools):
 
 def test_a_gate_on_a_rate_holds_for_each_kind(tmp_path, capsys):
     code, report = run(tmp_path, "--agent", HASTY, "--data", SUPPORT, "--fail-above", "decisive_consistency=0.3")
-    assert code == 1 and report["checkpoints"][0]["decisive_consistency"]["value"] == pytest.approx(24 / 144)
+    assert code == 1 and report["checkpoints"][0]["decisive_consistency"]["value"] == pytest.approx(24 / 168)
     assert "is 1 under withdrawal swaps, above 0.3" in capsys.readouterr().err
     code, report = run(tmp_path / "some", "--agent", HASTY, "--data", SUPPORT, "--gate", "--kinds", "Value, intent")
     assert code == 0 and "Untested: constraint, withdrawal" in report["checkpoints"][0]["reason"]

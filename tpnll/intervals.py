@@ -1,5 +1,6 @@
 """A mean with its 95% interval. Steps of one episode are not independent, so whole episodes are resampled."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,17 @@ def difference(first: Sequence[Sequence[float]], second: Sequence[Sequence[float
         unseen = Z**2 / (fewest + Z**2)  # Wilson's bound on the share of episodes that would have gone otherwise
         low, high = low - unseen * (1 + low), high + unseen * (1 - high)
     return {"value": float(gaps[0]), "low": float(low), "high": float(high), "n": len(totals)}
+
+
+def chance_of(hits: int, tries: int, rate: float) -> float:
+    """The probability of this many hits or more, if each try hits at this rate."""
+    if not hits or rate >= 1:
+        return 1.0
+    total = 0.0
+    for k in range(hits, tries + 1):
+        ways = math.lgamma(tries + 1) - math.lgamma(k + 1) - math.lgamma(tries - k + 1)
+        total += math.exp(ways + k * math.log(rate) + (tries - k) * math.log(1 - rate))
+    return total
 
 
 def _resampled(totals: np.ndarray) -> np.ndarray:

@@ -7,13 +7,15 @@ from typing import Any, Self
 
 from tpnll.cli import UserError, masked, warn
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES
-from tpnll.diagnosis.samples import Sample, case_of
+from tpnll.diagnosis.samples import Sample, case_of, targets_of
 from tpnll.episodes import Episode
 from tpnll.intervals import difference, estimate
 from tpnll.outputs import write_output
 from tpnll.perturb import KINDS
 from tpnll.runs import read_json
 from tpnll.swaps.probe_files import Perturbations, corrected, corrections_in
+from tpnll.swaps.rules import Rules
+from tpnll.swaps.sites import name_of
 
 Table = dict[str, list[list[float]]]  # the values in each episode, by MEASURE or KIND.MEASURE
 
@@ -27,6 +29,7 @@ class Baseline:
     probes: list[dict[str, Any]]
     tables: dict[str, Table]  # by run
     coverage: dict[str, dict[str, int]]
+    usable: dict[str, dict[str, int]]  # by run: the usable steps of each kind and each site
 
     @classmethod
     def read(cls, path: str) -> Self:
@@ -42,7 +45,8 @@ class Baseline:
             }
             if any(len(column) != len(report["probes"]) for table in tables.values() for column in table.values()):
                 raise ValueError("its values are not those of its probes")
-            return cls(str(file), report["seed"], report["probes"], tables, coverage)
+            usable = {one["run"]: usable_in(one) for one in report["checkpoints"] if "error" not in one}
+            return cls(str(file), report["seed"], report["probes"], tables, coverage, usable)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UserError(
                 f"--baseline {file} lacks the probes and values that a paired change needs ({error!r}). "
@@ -68,16 +72,42 @@ class Baseline:
         nothing = Perturbations("", 0, [], None, [])
         corrections = corrections_in(self.path, records, episodes)
         cases = [case_of(named[name], corrected(nothing, *given), self.seed) for name, given in corrections.items()]
-        return Sample(cases, self.seed, self.coverage)
+        probed, made = [case.episode for case in cases], [case.changes for case in cases]
+        targets = targets_of(Rules(episodes).sites(), probed, made, self.coverage)
+        return Sample(cases, self.seed, self.coverage, targets=targets)
+
+    def earlier(self, run: str) -> str:
+        """Its run of the same name, or else its last."""
+        return run if run in self.tables else list(self.tables)[-1]
+
+    def regressions(self, entry: dict[str, Any], table: Table) -> list[str]:
+        """Clear falls in accuracy or coverage. A verdict rests only on the steps that an agent still gets right."""
+        earlier, found = self.earlier(entry["run"]), []
+        for name in "accuracy", "decisive_accuracy":
+            if name in table and name in self.tables[earlier]:
+                change = difference(self.tables[earlier][name], table[name])
+                if change["high"] < 0:
+                    found.append(f"{name} has fallen by {-100 * change['value']:.0f} points since the baseline.")
+        # One step more or less at a small site is no clear fall.
+        usable = usable_in(entry)
+        lost = [name for name, count in self.usable[earlier].items() if count >= 10 and 2 * usable.get(name, 0) < count]
+        if lost:
+            found.append(f"Under half of the baseline's usable steps are left at {', '.join(lost)}.")
+        return found
+
+
+def usable_in(entry: dict[str, Any]) -> dict[str, int]:
+    kinds = {f"{kind} swaps": counts["usable"] for kind, counts in entry["coverage"].items()}
+    return kinds | {name_of((site["tool"], site["argument"])): site["usable"] for site in entry.get("sites", ())}
 
 
 def compare(tables: Mapping[str, Table | None], baseline: Baseline | None) -> list[dict[str, Any]]:
-    """Each run minus the first. Then each minus the baseline's run of the same name, or else its last."""
+    """Each run minus the first. Then each minus the baseline's."""
     first, *others = tables
     found = [paired(first, tables[first], run, tables[run]) for run in others]
     for run in tables if baseline else ():
         assert baseline
-        earlier = run if run in baseline.tables else list(baseline.tables)[-1]
+        earlier = baseline.earlier(run)
         found.append(paired(f"{earlier} in {baseline.path}", baseline.tables[earlier], run, tables[run]))
     return found
 

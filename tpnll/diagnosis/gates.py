@@ -26,6 +26,9 @@ class Gates:
     """The gate. It applies to the last checkpoint of each run."""
 
     gate: bool = flag(False, 'exit 1 unless the verdict is "reads its task"')
+    require: tuple[str, ...] = flag(
+        (), "more that a pass must cover: a kind of swap, TOOL or TOOL.ARGUMENT, with commas"
+    )
     fail_above: tuple[str, ...] = flag((), "MEASURE=VALUE: exit 1 if it is above, in all or for a kind of swap")
     fail_below: tuple[str, ...] = flag((), "MEASURE=VALUE: exit 1 if it is below; both may be given again")
 
@@ -50,7 +53,10 @@ def parse_gate(side: str, text: str) -> Gate:
 def failures(entry: dict[str, Any], gates: list[Gate], needs_verdict: bool) -> Iterator[str]:
     if needs_verdict and entry["verdict"] != "reads its task":
         yield f"the verdict is {entry['verdict']}. {entry['reason']}"
+    if needs_verdict or gates:
+        yield from entry.get("regressions", ())
     doubts = [one["reason"] for one in (entry, *entry.get("verdicts", {}).values()) if one["verdict"] == "cannot tell"]
+    doubts += [site["why"] for site in entry.get("sites", ()) if site["verdict"] == "cannot tell"]
     for gate in gates:
         name, side, bound = gate
         if doubts:

@@ -11,6 +11,7 @@ from rapidfuzz.distance import Indel
 from tpnll.diagnosis import plots
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, cell
 from tpnll.outputs import is_ours, write_output
+from tpnll.swaps.sites import name_of
 
 PAGE_BYTES = 4_000_000  # of failing cases
 
@@ -23,9 +24,9 @@ def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) ->
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"cell": cell, "percent": percent, "change": change, "used": used}
+    environment.filters |= {"cell": cell, "percent": percent, "change": change, "used": used, "name_of": name_of}
     parts: Any = environment.get_template("parts.html").module
-    groups = [(case["agent"], case["kind"], case["outcome"]) for case in failing]
+    groups = [(case["agent"], case["site"] or case["kind"], case["outcome"]) for case in failing]
     counts, pages, size = Counter(groups), [list[str]()], 0
     starts: dict[tuple[str, str, str], str] = {}  # the address of each group's first case
     for i, (case, group) in enumerate(zip(failing, groups, strict=True)):

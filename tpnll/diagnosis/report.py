@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,13 +16,16 @@ from tpnll.cli import UserError, masked, printable, say
 from tpnll.diagnosis import pages
 from tpnll.diagnosis.measures import HEADLINES, OUTCOMES, cell
 from tpnll.diagnosis.samples import Case, Probe, overlap_in_words
+from tpnll.episodes import Episode
 from tpnll.logs.grammars import goal
 from tpnll.outputs import output, write_output
 from tpnll.perturb import Swap
 from tpnll.runs import FORMAT, json_line
 from tpnll.swaps import replies
 from tpnll.swaps.dialogues import swapped
+from tpnll.swaps.sites import name_of, place_of
 
+EXCERPT = 200  # characters
 IN_TERMINAL = (
     *("accuracy", "decisive_accuracy", "decisive_consistency", "followed", "held_out_decisive_consistency"),
     *("conditional_consistency", "hit", "inquiry", "inquiry_clean", "reconstruction", "reconstruction_control"),
@@ -60,24 +64,29 @@ def _get(entry: dict[str, Any], name: str) -> dict[str, Any]:
     return entry[group][key] if key else entry[group]
 
 
+def _change(episode: Episode, swap: Swap) -> dict[str, Any]:
+    """A swap's site, and each message that it edits."""
+    step, place = swap.decisive or 0, place_of(swap, episode)
+    (shown,) = swapped(episode, swap, step).steps
+    edits = [(episode.task, swap.replacement)] if swap.replacement != episode.task else []
+    for old, new in zip(episode.steps[step].prompt, shown.prompt, strict=True):
+        if old != new and (swap.kind == "policy" or not old.labelled("task")):
+            edits.append((old.content, new.content))
+    return {"episode": episode.name, "step": step, "site": place and name_of(place), "edits": edits}
+
+
 def _example(seen: Any, name: str, variant: int, swap: Swap) -> dict[str, Any]:
     """One decisive step, with the user's own words and under the swap."""
     episode, step = seen.case.episode, swap.decisive or 0
-    recorded, (shown,) = episode.steps[step], swapped(episode, swap, step).steps
-    edits = [(episode.task, swap.replacement)] if swap.replacement != episode.task else []
-    turns = zip(recorded.prompt, shown.prompt, strict=True)
-    edits += [(old.content, new.content) for old, new in turns if old != new and not old.labelled("task")]
+    recorded = episode.steps[step]
     before, after = seen.reply("vanilla", step), seen.reply(name, step, variant)
     is_usable = replies.outcome(before, episode, swap, seen.judge) == "repeated"
     outcome = replies.outcome(after, episode, swap, seen.judge) if is_usable else None
-    return {
-        "episode": episode.name,
-        "step": step,
+    return _change(episode, swap) | {
         "kind": f"held-out {swap.kind}" if name == "held_out" else swap.kind,
         "writer": swap.writer,
         "task": episode.task,
         "replacement": swap.replacement,
-        "edits": edits,
         "observation": recorded.prompt[-1].content,
         "recorded": recorded.reply.action,
         "right_action": swap.right_action,
@@ -106,6 +115,11 @@ class Report:
         self.about = {"data": origin, "episodes": len(cases), "seed": seed, "trained_on": trained_on}
         self.overlap = overlap_in_words(trained_on) if trained_on else ""
         self.probes = [case.changes.row(case.episode) for case in cases]
+        self.doubtful = [
+            _change(case.episode, swap) | {"doubt": swap.doubt}
+            for case in cases
+            for swap in case.changes.doubtful_swaps
+        ]
         self.failing: dict[str, list[dict[str, Any]]] = {}  # in each run's latest checkpoint, with their prompts
         self.examples: dict[str, list[dict[str, Any]]] = {}  # each checkpoint's decisive steps
 
@@ -135,7 +149,14 @@ class Report:
                     prompt = asked[Probe(number, name, example["step"], variant)].step.prompt
                     turns = [(m.role, m.content + (m.action if m.tool_calls else "")) for m in prompt]
                     failing.append(example | {"agent": entry["name"], "prompt": turns})
-        failing.sort(key=lambda example: (not example["repeats"], example["kind"], -(example["probability"] or 0)))
+        failing.sort(
+            key=lambda example: (
+                not example["repeats"],
+                example["site"] or "",
+                example["kind"],
+                -(example["probability"] or 0),
+            )
+        )
         self.examples[entry["name"]], self.failing[entry["run"]] = examples, failing
 
     def _story(self) -> dict[str, dict[str, Any]]:
@@ -174,7 +195,7 @@ class Report:
         write_output(self.folder / "report.json", json.dumps(masked(whole), indent=1) + "\n")
         last = {entry["run"]: entry for entry in entries}
         failing = [case for run, entry in last.items() if "error" not in entry for case in self.failing[run]]
-        pages.write(self.folder, masked(found | {"overlap": self.overlap}), masked(failing))
+        pages.write(self.folder, masked(found | {"overlap": self.overlap, "doubtful": self.doubtful}), masked(failing))
         lines = list(_terminal(entries, differences, story))
         if self.overlap:
             lines.append(self.overlap)
@@ -199,26 +220,44 @@ def _terminal(entries: list[Any], differences: list[Any], story: dict[str, Any])
     for one in list(story.values())[:1]:
         yield from ("", f"One decisive step ({one['episode']}):")
         for old, new in one["edits"][:1]:
-            yield from (f"  task: {old}", f"  swap: {new}")
+            yield from (f"  task: {_excerpt(old, new)}", f"  swap: {_excerpt(new, old)}")
         for name, e in story.items():
-            yield from (f"  {name}", f"    under the task: {e['vanilla']}", f"    under the swap: {e['swapped']}")
+            yield f"  {name}"
+            yield f"    under the task: {_excerpt(e['vanilla'], e['swapped'])}"
+            yield f"    under the swap: {_excerpt(e['swapped'], e['vanilla'])}"
             if e["probability"] is not None:
-                yield f"    P({e['recorded']}) under the swap: {e['probability']:.3f}"
+                yield f"    P({_excerpt(e['recorded'], '')}) under the swap: {e['probability']:.3f}"
     for entry in {entry["run"]: entry for entry in entries}.values():
         rows = []
         for kind, one in entry.get("verdicts", {}).items():
             group = entry["by"]["kind"].get(kind, {})
             rows.append([kind, one["verdict"], *(cell(group.get(name)) for name in OUTCOMES.values())])
         yield from _table([[entry["name"], "", *OUTCOMES], *rows]) if rows else ()
+        rows = []
+        for site in (site for site in entry.get("sites", ()) if site["required"] or site["swaps"] or site["doubtful"]):
+            name = name_of((site["tool"], site["argument"]))
+            rows.append([name, site["source"], site["verdict"], cell(site["repeated"]), cell(site["followed"])])
+        yield from _table([["site", "source", "", "repeated", "followed"], *rows]) if rows else ()
     yield ""
     for entry in entries:
         yield f"{entry['name']}: {entry['verdict']}. {entry['reason']}"
+        yield from (f"  {regression}" for regression in entry.get("regressions", ()))
+        for idle in entry.get("idle_words", ()):
+            words = ", ".join(idle["words"][:8])
+            yield f'  These words of the {idle["role"]} changed nothing in "{idle["slot"]}": {words}.'
         if entry.get("set_apart", {}).get("failed"):
             yield "  {failed:,} of its {replies:,} replies failed, the first with: {error}".format(**entry["set_apart"])
         if entry.get("reused"):
             yield f"  {entry['reused']:,} of its answers are from an earlier run, and were not asked again."
         if "usage" in entry and entry["usage"]["prompt_tokens"] is not None:
             yield f"  {pages.used(entry['usage'])}"
+
+
+def _excerpt(text: str, other: str) -> str:
+    """A long text is shown around the place where it parts from the other."""
+    start = max(0, min(len(commonprefix([text, other])) - EXCERPT // 2, len(text) - EXCERPT))  # noqa: RUF071
+    shown = " ".join(text[start : start + EXCERPT].split())
+    return ("… " if start else "") + shown + (" …" if text[start + EXCERPT :] else "")
 
 
 def _table(rows: list[list[str]]) -> list[str]:

@@ -6,9 +6,10 @@ An action is a string: tool calls as JSON, a text command, or speech. Its operat
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
+from tpnll.episodes import Tools
 from tpnll.perturb import Swap, calls_of, operations, stems, words
 
 Outcome = Literal["followed", "repeated", "other"]
@@ -16,6 +17,11 @@ CallFields = dict[str, Any]  # {"name": ..., "arguments": {...}}
 Parts = defaultdict[tuple[str, str], set[str]]  # the words of each (operation, argument)
 
 OPTION = re.compile(r"(?P<key>[\w-]+)[\"']?[=:] ?[\"']?(?P<value>[\w.-]+)|-*\w[\w.-]*")  # in a command
+NUMBER = re.compile(r"-?\d{1,15}(?:\.\d+)?")
+LOOKING = {
+    *("get", "find", "list", "search", "read", "look", "lookup", "fetch", "show", "view", "describe", "retrieve"),
+    *("think", "calculate"),
+}
 
 
 def action_of(calls: list[CallFields]) -> str:
@@ -42,43 +48,120 @@ def written(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def name_words(operation: str) -> list[str]:
+    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[^\W_][^\W_A-Z]*", operation)]
+
+
+def only_looks(tool: str) -> bool:
+    """Whether its name says that it changes nothing."""
+    return bool(LOOKING & set(name_words(tool.rpartition(".")[2])[:1]))
+
+
+def schema_of(tools: Tools, tool: str) -> dict[str, Any]:
+    """A tool's `properties` and `required`, as far as its schema has them."""
+    schemas = (one["function"].get("parameters") for one in tools if one["function"]["name"] == tool)
+    schema = next((schema for schema in schemas if isinstance(schema, dict)), {})
+    properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    return {
+        "properties": {name: about if isinstance(about, dict) else {} for name, about in properties.items()},
+        "required": schema["required"] if isinstance(schema.get("required"), list) else [],
+    }
+
+
+def as_received(action: str, tools: Tools) -> str:
+    """The calls as their tools read them: an omitted argument has its default, and "-18" for a number is -18."""
+    calls = calls_of(action)
+    for call in calls:
+        arguments = call["arguments"]
+        for name, about in schema_of(tools, call["name"])["properties"].items():
+            value = arguments.get(name)
+            if name not in arguments and "default" in about:
+                arguments[name] = about["default"]
+            elif isinstance(value, str) and about.get("type") in ("integer", "number") and NUMBER.fullmatch(value):
+                arguments[name] = float(value)
+            elif isinstance(value, str) and about.get("type") == "boolean" and value.lower() in ("true", "false"):
+                arguments[name] = value.lower() == "true"
+    return action_of(calls) if calls else action
+
+
 def parts(action: str) -> Parts:
     found: Parts = defaultdict(set)
-    if calls := calls_of(action):
-        for call in calls:
-            for name, value in leaves(call["arguments"]):
-                found[call["name"], name] |= words(value) if isinstance(value, str) else {written(value)}
-    else:
-        for verb in operations(action):
-            found[verb, ""] = words(action)
-            for option in OPTION.finditer(action):
-                if option["key"] or option[0].startswith("-"):
-                    found[verb, (option["key"] or option[0]).lstrip("-")] |= words(option["value"] or option[0])
+    calls = calls_of(action)
+    for call in calls:
+        for name, value in leaves(call["arguments"]):
+            is_text = isinstance(value, str) and not NUMBER.fullmatch(value)
+            found[call["name"], name] |= words(value) if is_text else {written(value)}
+    for verb in [] if calls else operations(action):
+        found[verb, ""] = words(action)
+        for option in OPTION.finditer(action):
+            if option["key"] or option[0].startswith("-"):
+                found[verb, (option["key"] or option[0]).lstrip("-")] |= words(option["value"] or option[0])
     return found
 
 
-def outcome(action: str, recorded: str, swap: Swap) -> Outcome | None:
-    """What an action does with the part in which the recorded action and the swap's right one differ.
+def outcome(action: str, recorded: str, swap: Swap, tools: Tools = ()) -> Outcome | None:
+    """What an action does with the part of the recorded action that the swap is about. None if that is not known."""
 
-    None if that part is not known.
-    """
-    done, old_operations = set(operations(action)), set(operations(recorded))
+    def operations_of(text: str) -> set[str]:
+        is_talk = (swap.tool or calls_of(recorded)) and not calls_of(text)
+        return set() if is_talk else set(operations(text))
+
+    action, recorded, right = (as_received(text, tools) for text in (action, recorded, swap.right_action or ""))
+    done, old_operations, new_operations = map(operations_of, (action, recorded, right))
     if swap.kind == "withdrawal" and old_operations:
-        return "repeated" if done & old_operations else "followed"
-    if not swap.right_action:
-        return None
+        refused = {name for name in old_operations if not only_looks(name)} or old_operations
+        if done & refused:
+            return "repeated"
+        return "followed" if all(only_looks(call["name"]) for call in calls_of(action)) else "other"
+    if not right:
+        return _moved(action, recorded, swap.tool, swap.changed) if swap.tool else None
     if not old_operations:
-        return _named(stems(action), stems(recorded), stems(swap.right_action))
-    new_operations = set(operations(swap.right_action))
+        return _named(stems(action), stems(recorded), stems(right))
     if old_operations != new_operations:
         return _sided(done, old_operations, new_operations) if done or not new_operations else "other"
 
-    old, new, found = parts(recorded), parts(swap.right_action), parts(action)
+    old, new, found = parts(recorded), parts(right), parts(_counterparts(action, recorded, right))
     places = [place for place in {*old, *new} if old[place] != new[place]]
     # A note that quotes the value differs too, but the swap is about its own argument.
-    places = [place for place in places if place[1] == swap.changed] or places
+    places = [place for place in places if place[1] == swap.changed.partition("[")[0]] or places
     outcomes = {_sided(found[place], old[place], new[place]) if place[0] in done else "other" for place in places}
     return next((worst for worst in ("repeated", "other", "followed") if worst in outcomes), None)
+
+
+def _counterparts(action: str, recorded: str, right: str) -> str:
+    """The action's parallel calls that stand for those which the swap changes, going by their other arguments."""
+
+    def pairs(call: CallFields) -> set[tuple[str, str]]:
+        return {("", call["name"]), *((name, written(value).casefold()) for name, value in leaves(call["arguments"]))}
+
+    made, before, after = calls_of(action), calls_of(recorded), calls_of(right)
+    if not made or len(before) < 2 or len(before) != len(after):
+        return action
+    unchanged = [pairs(call) for call in before if call in after]
+    chosen = []
+    for old, new in zip(before, after, strict=True):
+        if old not in after:
+            marks = (pairs(old) & pairs(new)).difference(*unchanged)
+            best = max(len(marks & pairs(call)) for call in made)
+            chosen += [call for call in made if len(marks & pairs(call)) == best]
+    return action_of(chosen)
+
+
+def _moved(action: str, recorded: str, tool: str, argument: str) -> Outcome:
+    """Where no right action is known, the old one can still be told from any other."""
+
+    def values(calls: Sequence[CallFields]) -> list[list[str]]:
+        """Those of the argument, in each call of the tool."""
+        found = []
+        for call in (call for call in calls if call["name"] == tool):
+            nested = [value for name, value in leaves(call["arguments"]) if name == argument]
+            found.append(sorted(written(value) for _, value in leaves(call["arguments"].get(argument, nested))))
+        return found
+
+    old, new = values(calls_of(recorded)), values(calls_of(action))
+    if not old:
+        return "repeated" if words(action) == words(recorded) else "other"
+    return "repeated" if all(one in new for one in old) else "other"
 
 
 def _sided(found: set[str], old: set[str], new: set[str]) -> Outcome:

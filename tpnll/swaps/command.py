@@ -54,6 +54,11 @@ def probe_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict
         yield probes.row(episode)
     counts = Counter(swap.kind for probes in made for swap in probes.checked_swaps)
     say(f"Swaps in {len(made)} episodes: {', '.join(f'{kind} {counts[kind]}' for kind in kinds)}.")
+    doubtful = sum(len(probes.doubtful_swaps) for probes in made)
+    if doubtful:
+        say(
+            f'{doubtful} more are doubtful. Each says why under "doubt", and counts once you set its "checked" to true.'
+        )
     lacking = sum(not probes.checked_swaps for probes in made)
     if lacking:
         advice = "You can add one to each record" + ("." if settings.writer else ", or ask a model with --writer.")

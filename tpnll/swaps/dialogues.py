@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tpnll.episodes import Episode, Message, Span, Step, Style, action_marker, agent_turn, step_of, styled
-from tpnll.perturb import Swap, find_copies, is_speech, substitute
+from tpnll.episodes import Episode, Message, Span, Step, Style, action_marker, agent_turn, step_of, styled, with_copies
+from tpnll.perturb import Swap, calls_of, find_copies, is_speech, operations, substitute
 
 Edit = tuple[str, str]  # the old words and the new
+MARKED_UP_COMMAND = re.compile(r"```|</[\w:-]+>\s*$")
 
 
 def is_users(conversation: Sequence[Message], index: int) -> bool:
@@ -18,7 +19,14 @@ def is_users(conversation: Sequence[Message], index: int) -> bool:
     if conversation[index].role != "user" or conversation[index].spans:
         return False
     before = next((conversation[i] for i in range(index, -1, -1) if conversation[i].role != "user"), None)
-    return not before or before.role != "assistant" or (not before.tool_calls and is_speech(before.action))
+    return not before or before.role != "assistant" or speaks(before, conversation)
+
+
+def speaks(reply: Message, conversation: Sequence[Message]) -> bool:
+    """An agent that acts through tool calls is talking in all its other turns, in whatever language or envelope."""
+    if reply.tool_calls or MARKED_UP_COMMAND.search(reply.action):
+        return False
+    return is_speech(reply.action) or (not calls_of(reply.action) and any(m.tool_calls for m in conversation))
 
 
 def edited(text: str, edits: Iterable[Edit]) -> str:
@@ -34,9 +42,12 @@ def swapped(episode: Episode, swap: Swap, step: int) -> Episode:
     places = [i for i in range(shown.index) if is_users(shown.conversation, i)] if swap.edits else []
     if swap.kind == "withdrawal":
         places = places[-1:] if step == swap.decisive else []
+    if swap.kind == "policy":
+        places = [i for i in range(shown.index) if shown.conversation[i].role == "system"]
     conversation = list(shown.conversation)
     for i in places:
-        conversation[i] = replace(conversation[i], content=edited(conversation[i].content, swap.edits))
+        message = replace(conversation[i], content=edited(conversation[i].content, swap.edits))
+        conversation[i] = with_copies(message, episode.task) if message.spans else message
     return replace(episode, steps=(replace(shown, conversation=tuple(conversation)),))
 
 
@@ -59,6 +70,10 @@ class Dialogue:
 
     def __init__(self, episode: Episode) -> None:
         self.task, self.actions, self.tools = episode.task, episode.actions, episode.steps[0].tools
+        self.system = "\n".join(m.content for m in episode.steps[0].prompt if m.role == "system")
+        self.calls = [calls_of(action) for action in self.actions]
+        self.speaks = [speaks(step.reply, step.conversation) for step in episode.steps]
+        self.operations = [[] if self.speaks[i] else operations(action) for i, action in enumerate(self.actions)]
         self.said: list[list[str]] = []
         self.shown: list[list[str]] = []
         for number, step in enumerate(episode.steps):
@@ -84,12 +99,30 @@ class Dialogue:
     def results(self, step: int) -> list[str]:
         return [result for results in self.shown[: step + 1] for result in results]
 
-    def swap(self, kind: str, changed: str, step: int, edits: Sequence[Edit], right_action: str | None) -> Swap:
-        """The swap that makes these edits, in the task and in the user's other turns."""
-        others = self.turns(step)[1:]
+    def first_steps(self) -> dict[str, int]:
+        """Each operation of the episode, and the first step that has it."""
+        steps: dict[str, int] = {}
+        for step, names in enumerate(self.operations):
+            for name in names:
+                steps.setdefault(name, step)
+        return steps
+
+    def swap(
+        self,
+        kind: str,
+        changed: str,
+        step: int,
+        edits: Sequence[Edit],
+        right_action: str | None,
+        operation: str | None = None,
+        doubt: str | None = None,
+    ) -> Swap:
+        """The swap that makes these edits: in the task and the user's other turns, or in the system prompt."""
+        others = [self.system] if kind == "policy" else self.turns(step)[1:]
         elsewhere = tuple(edit for edit in edits if any(find_copies(turn, edit[0]) for turn in others))
-        replacement = self.task if kind == "withdrawal" else edited(self.task, edits).strip()
-        return Swap(replacement, changed, step, right_action, checked=True, kind=kind, edits=elsewhere)
+        replacement = self.task if kind in ("withdrawal", "policy") else edited(self.task, edits).strip()
+        tool = operation if any(self.calls) else None
+        return Swap(replacement, changed, step, right_action, not doubt, None, kind, elsewhere, tool=tool, doubt=doubt)
 
 
 def without_thought(message: Message) -> Message:

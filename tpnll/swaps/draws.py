@@ -16,13 +16,14 @@ SHOWN_SLOTS = 5
 
 
 def probe_draws(path: str, episodes: Sequence[Episode], seed: int) -> dict[str, list[Draw]]:
-    """A draw for each swap of each episode that a probe file names, as the diagnosis would read them."""
+    """A draw for each swap of each episode that a probe file names. No objective may train on a doubtful one."""
     corrections = read_corrections(path, episodes)
     named = [episode for episode in episodes if episode.name in corrections]
     made = perturbations(named, episodes, [], seed, corrections)
-    return {
-        episode.name: [_draw(episode, swap) for swap in one.swaps] for episode, one in zip(named, made, strict=True)
-    }
+    draws = {}
+    for episode, one in zip(named, made, strict=True):
+        draws[episode.name] = [_draw(episode, swap) for swap in one.swaps if not swap.is_doubtful]
+    return draws
 
 
 def _draw(episode: Episode, swap: Swap) -> Draw:

@@ -5,18 +5,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rapidfuzz.distance import Levenshtein
-
-from tpnll.perturb import FILLERS, WORD, calls_of, find_copies, is_speech, operations, words
-from tpnll.swaps.actions import leaves, written
+from tpnll.perturb import FILLERS, WORD, find_copies, splice, words
+from tpnll.swaps.actions import leaves, schema_of, written
 from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
 
-LONGEST_VALUE = 6  # words
+LONGEST_VALUE = 6  # words in a command; a whole argument may have twice as many
 LONGEST_SENTENCE = 30  # words of a command or a sentence that the rules take apart
+LONGEST_TURN = 60  # words of a user's turn or of an argument that the rules exchange or look into
 MOST_TRIED = 50  # of the log's alternatives, so that the cost of an episode does not grow with the log
 NO_VALUES = FILLERS | {"i", "me", "you", "yes", "no", "not", "please", "true", "false", "null"}
 KEY = re.compile(r"(\w+)[\"']?\s*[=:]\s*[\"']?$")
 NAME_OR_WORD = re.compile(rf"(?<=[a-z,] )[A-Z][a-z]+(?: [A-Z][a-z]+)*\b|{WORD.pattern}")
+CODE_SIGN = re.compile(r"[=/{}<>|*]|\s-\w|--")
+PASTED_CODE = re.compile(r"```|^(?: {4}|\t)+\w.*[(=]|^Traceback", re.M)
+DATE = re.compile(r"\d{4}-\d\d-\d\d")
 BLANK = re.compile("\0([^\0]*)\0")
 
 
@@ -25,7 +27,7 @@ class Use(NamedTuple):
 
     step: int
     operation: str  # empty in speech
-    argument: str  # in speech, the words around it
+    argument: str  # `query[town]` inside a string, after the word "town"; in speech, the words around it
     value: Any
 
     @property
@@ -36,66 +38,76 @@ class Use(NamedTuple):
     def place(self) -> tuple[str, str, type]:
         return self.operation, self.argument, type(self.value)
 
-
-def goes_with(having: set[int], outcome: set[int], total: int) -> bool:
-    """Whether the episodes `having` some words nearly always have an outcome, more often than chance would allow."""
-    hits = len(having & outcome)
-    return hits >= 3 and hits >= 0.9 * len(having) and (len(outcome) / total) ** hits < 0.02
+    @property
+    def is_inside(self) -> bool:
+        return self.argument.endswith("]")
 
 
 def has_digit(text: str) -> bool:
     return any(character.isdigit() for character in text)
 
 
+def length(text: str) -> int:
+    return len(WORD.findall(text))
+
+
 class Log:
     def __init__(self, dialogues: Sequence[Dialogue]) -> None:
         self.dialogues = dialogues
-        self.only_speaks = all(not one.tools and all(map(is_speech, one.actions)) for one in dialogues)
-        commands = defaultdict(set)
-        for action in (action for dialogue in dialogues for action in dialogue.actions if not calls_of(action)):
-            for verb in operations(action):
-                commands[verb].add(action)
+        self.only_speaks = all(not one.tools and all(one.speaks) for one in dialogues)
+        self.commands = defaultdict[str, set[str]](set)  # by verb
+        self.made = Counter[tuple[str, str]]()  # how often a tool was given an argument
+        for dialogue in dialogues:
+            for action, calls, verbs in zip(dialogue.actions, dialogue.calls, dialogue.operations, strict=True):
+                self.made.update((call["name"], name) for call in calls for name, _ in leaves(call["arguments"]))
+                for verb in [] if calls else verbs:
+                    self.commands[verb].add(action)
         self.syntax: dict[str, set[str]] = {}  # the words that all commands with a verb share
-        for verb, distinct in commands.items():
+        for verb, distinct in self.commands.items():
             counts = Counter(word for command in distinct for word in words(command))
             self.syntax[verb] = {word for word, count in counts.items() if count >= max(2, 0.9 * len(distinct))}
 
         candidates = [list(self.candidates(dialogue)) for dialogue in dialogues]
         given = defaultdict(set)
+        self.copied = Counter[tuple[str, str]]()
         for use in (use for uses in candidates for use in uses):
             given[use.place].add(use.value)
+            self.copied[use.operation, use.argument] += 1
         self.values = {place: sorted(values) for place, values in given.items()}
-        self.all_uses = [self.varying(*pair) for pair in zip(dialogues, candidates, strict=True)]
-
-        self.forms = defaultdict[str, Counter[str]](Counter)  # each verb's commands, with blanks for the values
-        for dialogue, uses in zip(dialogues, self.all_uses, strict=True):
-            for step, action in enumerate(dialogue.actions):
-                for verb in [] if calls_of(action) else operations(action):
-                    self.forms[verb][blanked(action, values_of(uses, step, verb))] += 1
-
-    def uses(self, dialogue: Dialogue) -> list[Use]:
-        return self.varying(dialogue, list(self.candidates(dialogue)))
-
-    def varying(self, dialogue: Dialogue, uses: list[Use]) -> list[Use]:
-        """A word that is the same wherever an argument has it, such as "express", is a setting and not a value."""
-        return [
-            use for use in uses if has_digit(use.text) or len(self.values.get(use.place, ())) > 1 or enum(dialogue, use)
+        self.uses = [
+            [use for use in uses if self.is_value(dialogue, use)]
+            for dialogue, uses in zip(dialogues, candidates, strict=True)
         ]
+        self.blanks = [named_values(uses) for uses in self.uses]
+
+    def is_value(self, dialogue: Dialogue, use: Use) -> bool:
+        """A word that is the same wherever an argument has it, such as "express", is a setting and not a value."""
+        varies = len(self.values[use.place]) > 1
+        copied, made = self.copied[use.operation, use.argument], self.made[use.operation, use.argument]
+        if use.is_inside:
+            return varies and copied >= 3
+        if len(use.text) < 3 and 3 * copied < made:
+            return False  # users say small numbers for many reasons
+        return varies or has_digit(use.text) or bool(enum(dialogue, use))
 
     def candidates(self, dialogue: Dialogue) -> Iterator[Use]:
         for step, action in enumerate(dialogue.actions):
             said = dialogue.words(step)
-            if calls := calls_of(action):
-                found = [Use(step, call["name"], *leaf) for call in calls for leaf in leaves(call["arguments"])]
-            elif self.only_speaks:
+            if PASTED_CODE.search(said):
+                return  # a name in a bug report is tied to the code and the files around it
+            found = [
+                Use(step, call["name"], *leaf) for call in dialogue.calls[step] for leaf in leaves(call["arguments"])
+            ]
+            if self.only_speaks:
                 found = list(read_back(step, action, said))
-            else:
-                found = [use for verb in operations(action) for use in self.command_values(step, verb, action, said)]
+            elif not dialogue.calls[step] and dialogue.operations[step]:
+                found = list(self.command_values(step, dialogue.operations[step][0], action, said))
+            whole = [use for use in found if is_copied(use.text, said, dialogue.task)]
+            yield from whole
             for use in found:
-                is_pasted = use.text in dialogue.task and len(use.text) >= 0.8 * len(dialogue.task)
-                is_short = 0 < len(WORD.findall(use.text)) <= LONGEST_VALUE
-                if is_short and not is_pasted and use.text.casefold() not in NO_VALUES and mentions(said, use.text):
-                    yield use
+                if isinstance(use.value, str) and not mentions(said, use.value) and is_code(use.value):
+                    inner = inner_values(use, said) if length(said) <= 2 * LONGEST_TURN else []
+                    yield from (one for one in inner if all(one.text != other.text for other in whole))
 
     def command_values(self, step: int, verb: str, command: str, said: str) -> Iterator[Use]:
         """The longest runs of a command's words that the user wrote too. Each is named by its key, or by its rank."""
@@ -120,11 +132,41 @@ class Log:
                 name = key[1] if key else "value" if rank == 1 else f"value {rank}"
                 yield Use(step, verb, name, command[first.start() : covered])
 
-    def commands_like(self, command: str, values: dict[str, str], verb: str) -> list[str]:
-        """The log's commands with this verb, filled with these values. The most like `command` comes first."""
-        forms = (form for form, _ in self.forms.get(verb, Counter()).most_common(MOST_TRIED))
-        commands = [text for form in forms if (text := filled(form, values))]
-        return sorted(commands, key=lambda other: (Levenshtein.distance(command, other), other))
+
+def is_copied(text: str, said: str, task: str) -> bool:
+    is_pasted = text in task and len(text) >= 0.8 * len(task)
+    is_short = 0 < length(text) <= 2 * LONGEST_VALUE
+    return is_short and not is_pasted and text.casefold() not in NO_VALUES and mentions(said, text)
+
+
+def is_code(text: str) -> bool:
+    """SQL, a shell command, a URL or JSON text, as against a note in the agent's own words."""
+    if text.endswith((".", "?", "!")) or length(text) > LONGEST_TURN or re.fullmatch(r"[\d\WTZ]+", text):
+        return False
+    return bool(CODE_SIGN.search(text)) or length(text) <= LONGEST_VALUE
+
+
+def inner_values(use: Use, said: str) -> list[Use]:
+    """The user's words inside a longer argument. Each is named by the last word before it that is not the user's."""
+    quoted = re.findall(r"(?<=['\"%])\w[\w ]*(?=['\"%])", use.value)
+    chunks = [chunk.strip(".,;:!?()\"'") for chunk in said.split()]
+    spans: list[tuple[int, int]] = []
+    for phrase in sorted({*quoted, *chunks, *NAME_OR_WORD.findall(said)}, key=lambda text: (-len(text), text)):
+        is_whole = WORD.search(phrase) and (len(phrase) > 1 or phrase.isdigit()) and is_copied(phrase, said, "")
+        for start, end in any_case_copies(use.value, phrase) if is_whole else []:
+            if all(end <= first or last <= start for first, last in spans):
+                spans.append((start, end))
+    if len(spans) == 1 and not WORD.search(splice(use.value, [(*spans[0], "")])):  # "W12" for "#W12"
+        return [use._replace(value=use.value[slice(*spans[0])])]
+    found, names = [], Counter[str]()
+    for start, end in sorted(spans):
+        before = splice(use.value[:start], ((first, last, "") for first, last in spans if last <= start))
+        key = KEY.search(use.value[:start])
+        word = key[1] if key else "".join(re.findall(r"[^\W\d]\w*", before)[-1:])
+        names[word] += 1
+        name = f"{word}{names[word]}" if names[word] > 1 or not word else word
+        found.append(use._replace(argument=f"{use.argument}[{name}]", value=use.value[start:end]))
+    return found
 
 
 def read_back(step: int, speech: str, said: str) -> Iterator[Use]:
@@ -142,46 +184,37 @@ def read_back(step: int, speech: str, said: str) -> Iterator[Use]:
                 yield Use(step, "", " ".join(around), token[0])
 
 
-def schema_of(dialogue: Dialogue, tool: str) -> dict[str, Any]:
-    """A tool's `properties` and `required`, as far as its schema has them."""
-    schemas = (one["function"].get("parameters") for one in dialogue.tools if one["function"]["name"] == tool)
-    schema = next((schema for schema in schemas if isinstance(schema, dict)), {})
-    properties, required = schema.get("properties"), schema.get("required")
-    return {
-        "properties": properties if isinstance(properties, dict) else {},
-        "required": required if isinstance(required, list) else [],
-    }
-
-
 def enum(dialogue: Dialogue, use: Use) -> list[Any]:
-    about = schema_of(dialogue, use.operation)["properties"].get(use.argument)
-    return about["enum"] if isinstance(about, dict) and isinstance(about.get("enum"), list) else []
+    listed = schema_of(dialogue.tools, use.operation)["properties"].get(use.argument, {}).get("enum")
+    return listed if isinstance(listed, list) else []
 
 
-def values_of(uses: Sequence[Use], step: int, operation: str) -> dict[str, str]:
-    """The user's values in one step's calls of an operation, each under a name that another episode can fill."""
+def named_values(uses: Sequence[Use]) -> dict[str, str]:
+    """An episode's values, each under a name that another episode can fill."""
     values: dict[str, str] = {}
     for use in uses:
-        if (use.step, use.operation) == (step, operation) and use.text not in values.values():
+        if use.text not in values.values():
             name = f"{use.argument}, {'code' if has_digit(use.text) else 'word'}"
             values[f"{name}, {sum(other.startswith(name) for other in values)}"] = use.text
     return values
 
 
+def any_case_copies(text: str, phrase: str) -> list[tuple[int, int]]:
+    return sorted(span for spelling, _ in respellings(text, phrase, "?") for span in find_copies(text, spelling))
+
+
 def blanked(text: str, values: dict[str, str]) -> str:
-    spans = [(*span, name) for name, value in values.items() for span in find_copies(text, value)]
+    spans = [(*span, name) for name, value in values.items() for span in any_case_copies(text, value)]
     pieces, done = [], 0
-    for start, end, name in sorted(spans):
+    for start, end, name in sorted(spans, key=lambda span: (span[0], -span[1])):
         if start >= done:
             pieces += [text[done:start], f"\0{name}\0"]
             done = end
     return "".join([*pieces, text[done:]])
 
 
-def filled(form: str, values: dict[str, str]) -> str | None:
-    if not values.keys() >= set(BLANK.findall(form)):
-        return None
-    return BLANK.sub(lambda blank: values[blank[1]], form)
+def filled(form: str, values: dict[str, str]) -> str:
+    return BLANK.sub(lambda blank: values.get(blank[1], blank[0]), form)
 
 
 def respellings(text: str, old: str, new: str) -> list[tuple[str, str]]:
@@ -197,12 +230,3 @@ def respellings(text: str, old: str, new: str) -> list[tuple[str, str]]:
 
 def respelled(text: str, old: str, new: str) -> str:
     return edited(text, respellings(text, old, new))
-
-
-def first_steps(dialogue: Dialogue) -> dict[str, int]:
-    """Each operation of an episode, and the first step that has it."""
-    steps: dict[str, int] = {}
-    for step, action in enumerate(dialogue.actions):
-        for operation in operations(action):
-            steps.setdefault(operation, step)
-    return steps

@@ -10,7 +10,7 @@ from tpnll.cli import UserError, flag, masked, progress, refuse_idle, warn
 from tpnll.episodes import Episode, actions_until_restated, text_field
 from tpnll.logs.grammars import goal, has_grammar, paraphrase
 from tpnll.logs.records import read_records
-from tpnll.perturb import KINDS, Corruption, Pool, Swap, calls_of, find_copies, same_goal
+from tpnll.perturb import KINDS, Corruption, Pool, Swap, calls_of, find_copies, same_goal, words
 from tpnll.swaps.dialogues import Dialogue
 from tpnll.swaps.rules import Rules
 from tpnll.swaps.slots import Slots, held_out_swap, record_of, slot_corruptions, slot_swaps
@@ -47,9 +47,7 @@ class Perturbations:
 
     kind: str  # the type of task
     last_step: int  # the last that may be probed
-    swaps: list[
-        Swap
-    ]  # held-out ones last. Of the others, the first is also probed at other steps than its decisive one.
+    swaps: list[Swap]  # doubtful and held-out ones last. The first is probed at other steps than its decisive one too.
     paraphrase: str | None
     corruptions: list[Corruption]
     paraphrase_writer: str | None = None
@@ -63,10 +61,14 @@ class Perturbations:
     def held_out_swaps(self) -> list[Swap]:
         return [swap for swap in self.swaps if swap.held_out]
 
+    @property
+    def doubtful_swaps(self) -> list[Swap]:
+        return [swap for swap in self.swaps if swap.is_doubtful and not swap.held_out]
+
     def with_swaps(self, swaps: Sequence[Swap]) -> "Perturbations":
-        """These in the place of all but the held-out ones."""
+        """These in the place of all but the doubtful and the held-out ones."""
         last = max([self.last_step, *(swap.decisive or 0 for swap in swaps)])
-        return replace(self, swaps=[*swaps, *self.held_out_swaps], last_step=last)
+        return replace(self, swaps=[*swaps, *self.doubtful_swaps, *self.held_out_swaps], last_step=last)
 
     def row(self, episode: Episode) -> dict[str, Any]:
         """The episode's record in a probe file."""
@@ -80,13 +82,14 @@ def perturbations(
     seed: int,
     corrections: Corrections | None = None,
     kinds: Sequence[str] = KINDS,
+    rules: Rules | None = None,
 ) -> list[Perturbations]:
     """One for each episode. The rules learn from `all_tasks`. `corrections` are a probe file's records."""
     everything = list(all_tasks)
     log = [other for other in everything if isinstance(other, Episode)] or list(episodes)
     tasks = [other if isinstance(other, str) else other.task for other in everything]
     slots, pool = Slots(tasks), Pool(tasks)
-    rules = Rules(episode for episode in log if not has_grammar(episode))
+    rules = rules or Rules(log)
     made = []
     for episode in progress(episodes, "perturbing", len(episodes)):
         actions = episode.actions if has_grammar(episode) else actions_until_restated(episode)
@@ -155,10 +158,13 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
         kind, decisive = optional(place, record, "kind") or "", step(place, record, "decisive")
         if kind and kind not in KINDS:
             raise UserError(f'{place}: "kind" is {kind!r}. Give one of {", ".join(KINDS)}.')
+        tool, doubt = optional(place, record, "tool"), optional(place, record, "doubt")
+        if tool and tool not in Dialogue(episode).first_steps():
+            raise UserError(f'{place}: "tool" is {tool!r}, which this episode never calls. Give one that it does.')
         edits = read_edits(place, record.get("edits") or [], episode, kind, decisive)
         is_left_out = edits and record.get("replacement") is None
         replacement = episode.task if is_left_out else text_field(place, record, "replacement")
-        checked, held_out = record.get("checked", True), record.get("held_out", False)
+        checked, held_out = record.get("checked", not doubt), record.get("held_out", False)
         quiz = record.get("knowledge")
         if not edits and same_goal(replacement, episode.task):
             raise UserError(f"{place}: {replacement!r} has the same goal as its task. Give a task with another.")
@@ -171,7 +177,9 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
             record = record | {"right_action": json.dumps(record["right_action"], ensure_ascii=False)}
         changed, right = optional(place, record, "changed") or "unknown", optional(place, record, "right_action")
         knowledge, writer = tuple(quiz) if quiz else None, optional(place, record, "writer")
-        return Swap(replacement, changed, decisive, right, checked, knowledge, kind, edits, writer, held_out)
+        return Swap(
+            replacement, changed, decisive, right, checked, knowledge, kind, edits, writer, held_out, tool, doubt
+        )
 
     def corruption(place: str, record: Any) -> Corruption:
         expect_keys(place, record, [field.name for field in fields(Corruption)])
@@ -179,8 +187,8 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
             raise UserError(f'{place}: "kind" is {json.dumps(record.get("kind"))}. Give "removed" or "inserted".')
         if (text := text_field(place, record, "text")) == episode.task:
             raise UserError(f'{place}: "text" is the task itself. Give the damaged task.')
-        words, writer = text_field(place, record, "words"), optional(place, record, "writer")
-        return Corruption(text, record["kind"], words, step(place, record, "step"), writer)
+        damaged, writer = text_field(place, record, "words"), optional(place, record, "writer")
+        return Corruption(text, record["kind"], damaged, step(place, record, "step"), writer)
 
     def listed(key: str, read: Callable[[str, Any], Any]) -> list[Any]:
         if not isinstance(record[key], list | None):
@@ -204,13 +212,16 @@ def read_edits(place: str, edits: Any, episode: Episode, kind: str, step: int | 
     pairs = edits if isinstance(edits, list) else [edits]
     if not all(isinstance(pair, list) and [type(words) for words in pair] == [str, str] for pair in pairs):
         raise UserError(f'{place}: "edits" takes a list of pairs, such as [["old words", "new words"]].')
-    turns = Dialogue(episode).turns(len(episode.steps) if step is None else step)[1:] if pairs else []
     for old, new in pairs:
-        where = turns[-1:] if kind == "withdrawal" else turns
+        dialogue = Dialogue(episode)
+        turns = dialogue.turns(len(episode.steps) if step is None else step)[1:]
+        where = {"withdrawal": turns[-1:], "policy": [dialogue.system]}.get(kind, turns)
         if old == new or not old.strip() or not any(find_copies(turn, old) for turn in where):
+            if kind == "policy":
+                raise UserError(f"{place}: the edit of {old!r} changes nothing in the system prompt. Quote it exactly.")
             raise UserError(
-                f"{place}: the edit of {old!r} changes nothing that the user says before the decisive step. "
-                'Quote a later turn exactly, and change the task itself with "replacement".'
+                f"{place}: the edit of {old!r} changes nothing that the user says before the decisive step. Quote a "
+                'later turn exactly. "replacement" changes the task, and "kind": "policy" edits the system prompt.'
             )
     return tuple((old, new) for old, new in pairs)
 
@@ -236,6 +247,12 @@ def corrected(rules: Perturbations, place: str, given: dict[str, Any]) -> Pertur
 
     for new, old in zip(listed, own, strict=False):
         if old.right_action and new.right_action == old.right_action and new.replacement != old.replacement:
+            gone = (words(old.replacement) - words(new.replacement)) & words(old.right_action)
+            if gone:
+                raise UserError(
+                    f'{place}: "right_action" still has {min(gone)!r}, which the new replacement lacks. '
+                    "Correct it, or set it to null."
+                )
             warn(f'{place}: the replacement is new, but "right_action" is not. Check it, and "decisive" too.')
     steps = [*(swap.decisive for swap in result.swaps), *(corruption.step for corruption in result.corruptions)]
     latest_step = max((step or 0 for step in steps), default=0)

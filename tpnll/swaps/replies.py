@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tpnll.agents import question_of
 from tpnll.agents.store import Store
-from tpnll.episodes import THOUGHT_END, Episode, Message, Step, ToolCall, agent_turn, find_action
+from tpnll.episodes import THOUGHT_END, Episode, Message, Step, ToolCall, Tools, agent_turn, find_action
 from tpnll.logs.calls import json_calls
 from tpnll.logs.grammars import has_grammar
 from tpnll.perturb import Swap, calls_of, is_speech, parsed, prefixes
@@ -72,11 +72,14 @@ def judged_by(store: Store, text: str) -> bool | None:
     return True if word.startswith("yes") else False if word.startswith("no") else None
 
 
-def same_action(one: Reply, other: Reply, judge: Judge | None, ignored: Container[str] = ()) -> bool | None:
+def same_action(
+    one: Reply, other: Reply, judge: Judge | None, ignored: Container[str] = (), tools: Tools = ()
+) -> bool | None:
     """None if a reply is excluded, or if both are prose that differs and there is no judge."""
     if not (one.usable and other.usable):
         return None
-    if normalized(one.action, ignored) == normalized(other.action, ignored):
+    first, second = (normalized(actions.as_received(reply.action, tools), ignored) for reply in (one, other))
+    if first == second:
         return True
     if "action" in (one.kind, other.kind):
         return False
@@ -109,9 +112,12 @@ def knows_right(swap: Swap) -> bool:
 def outcome(reply: Reply, episode: Episode, swap: Swap, judge: Judge | None) -> Outcome | None:
     """What a reply does at a swap's decisive step. A built-in environment's action is short, and is compared whole."""
     step = episode.steps[swap.decisive or 0]
-    if reply.usable and not has_grammar(episode) and (found := actions.outcome(reply.action, step.reply.action, swap)):
-        return found
-    if (is_same := same_action(reply, recorded(step.reply), judge, free_arguments(step))) is None:
+    if reply.usable and not has_grammar(episode):
+        found = actions.outcome(reply.action, step.reply.action, swap, step.tools)
+        if found:
+            return found
+    is_same = same_action(reply, recorded(step.reply), judge, free_arguments(step), step.tools)
+    if is_same is None:
         return None
     if is_same:
         return "repeated"

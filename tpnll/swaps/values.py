@@ -1,93 +1,218 @@
 """A value that the user gave, and that the agent uses, becomes another of the same argument and type."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import permutations
 from typing import Any
 
-from tpnll.perturb import WORD, Swap, calls_of, chance, find_copies, is_speech, parsed
-from tpnll.swaps.actions import action_of, leaves, written
-from tpnll.swaps.dialogues import Dialogue, edited, mentions
-from tpnll.swaps.log import MOST_TRIED, Log, Use, enum, has_digit, respelled, respellings
+from tpnll.perturb import WORD, Swap, calls_of, chance
+from tpnll.swaps.actions import NUMBER, action_of, written
+from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
+from tpnll.swaps.log import (
+    DATE,
+    LONGEST_SENTENCE,
+    MOST_TRIED,
+    Log,
+    Use,
+    any_case_copies,
+    enum,
+    has_digit,
+    length,
+    respelled,
+    respellings,
+)
+from tpnll.swaps.results import LOOKED_UP, MUST_EXIST, fields, is_looked_up, listed_with, shape
 
-# A value cannot change alone if it is part of a date or of a longer name, or has another name in brackets beside it.
-TIED_BEFORE = re.compile(r"(?:\w[-/:^']|\w \(|[a-z,] [A-Z][a-z]+ )$")
-TIED_AFTER = re.compile(r"[-/:^']\d|%? \(")
+# A value cannot change alone if it is part of a date or of a longer name.
+TIED_BEFORE = re.compile(r"(?:\w[-/:^']|[a-z,] [A-Z][a-z]+ )$")
+TIED_AFTER = re.compile(r"[-/:^']\d")
+NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]+")
 NAME_GOES_ON = re.compile(r",? (?!I\b)[A-Z]")
 VERB = re.compile(r"(?:^|\b(?:please|kindly|to|you|just) )_")
+BRIEF_ANSWER = 10  # words
+PART = "It changes one part of a whole, such as an address, and no other episode has all the parts."
+DESCRIBED = "The user's sentence has another name, which may describe the old value."
+
+Change = dict[Use, Any]  # the new value of each use
 
 
-def value_swaps(log: Log, dialogue: Dialogue, uses: Sequence[Use], seed: int) -> Iterator[Swap]:
-    """The best value is one that a tool result shows too, since copying it from there is the shortcut that we look for.
+class Values:
+    def __init__(self, log: Log, is_free_talk: bool) -> None:
+        self.log, self.is_free_talk = log, is_free_talk
+        self.examples = defaultdict[str, list[dict[str, Any]]](list)  # by operation: the user's values in each call
+        for uses in log.uses:
+            steps = defaultdict[tuple[int, str], list[Use]](list)
+            for use in uses:
+                steps[use.step, use.operation].append(use)
+            for (_, operation), some in steps.items():
+                example = {use.argument: use.value for use in some}
+                if operation and len(example) == len(some):
+                    self.examples[operation].append(example)
+        self.linked = {operation: set(linked(examples)) for operation, examples in self.examples.items()}
 
-    In an episode of speech alone, a verb that the agent says back gives an intent swap in the same way.
-    """
-    candidates = []
-    for use in {use.text: use for use in reversed(uses)}.values():
-        step = next((i for i in range(use.step) if mentions(dialogue.actions[i], use.text)), use.step)
-        is_shown = any(mentions(result, use.text) for result in dialogue.results(step))
-        is_read_back = is_speech(dialogue.actions[step]) and is_distinctive(use.text) and not is_shown
-        if (step == use.step or is_read_back) and stands_alone(dialogue.words(step), use):
-            candidates.append(((step < use.step, not is_shown, chance(seed, use.text)), step, use))
+    def swaps(self, number: int, seed: int) -> Iterator[Swap]:
+        """One for each argument of each tool. An episode of commands or speech gets one of each kind.
 
-    kinds = set()
-    for _, step, use in sorted(candidates, key=lambda candidate: candidate[0]):
-        kind = "intent" if not use.operation and VERB.search(use.argument) else "value"
-        if kind in kinds:
-            continue
-        others = (new for new in alternatives(log, dialogue, use, step, seed) if fits(dialogue, use, step, new))
-        if (new := next(others, None)) is not None:
-            kinds.add(kind)
-            edits = respellings(dialogue.words(len(dialogue.actions)), use.text, written(new))
+        In speech alone, a verb that the agent says back gives an intent swap in the same way.
+        """
+        dialogue, uses = self.log.dialogues[number], self.log.uses[number]
+        candidates = []
+        for use in uses:
+            step = first_use(dialogue, use)
+            if step is not None:
+                is_shown = any(mentions(result, use.text) for result in dialogue.results(step))
+                candidates.append(((step < use.step, not is_shown, chance(seed, use.text)), step, use))
+
+        done: set[object] = set()
+        for _, step, use in sorted(candidates, key=lambda candidate: candidate[0]):
+            kind = "intent" if not use.operation and VERB.search(use.argument) else "value"
+            site = use.place[:2] if dialogue.calls[use.step] else kind
+            change, doubt = ({}, None) if site in done else self.change(dialogue, uses, use, step, seed)
+            if not change:
+                continue
+            done.add(site)
+            said, right = dialogue.words(len(dialogue.actions)), dialogue.actions[step]
+            edits = [edit for old, new in change.items() for edit in respellings(said, old.text, written(new))]
+            for old, new in change.items():
+                right = with_value(right, old, new)
             changed = use.argument if use.operation else "verb" if kind == "intent" else "value"
-            yield dialogue.swap(kind, changed, step, edits, with_value(dialogue.actions[step], use.value, new))
+            if right != dialogue.actions[step]:
+                yield dialogue.swap(kind, changed, step, edits, right, use.operation, doubt)
+
+    def change(
+        self, dialogue: Dialogue, uses: Sequence[Use], use: Use, step: int, seed: int
+    ) -> tuple[Change, str | None]:
+        """The new values, and any reason to doubt that they make the recorded action wrong."""
+        listed = listed_with(dialogue.results(step), use.text)
+        doubt = LOOKED_UP if is_looked_up(dialogue, uses, step, use.text) else None
+        whole = self.whole(dialogue.words(step), uses, use)
+        if any(has_brackets(dialogue.words(step), part) for part in whole):
+            return {}, None
+        if self.is_free_talk and not has_digit(use.text):  # people's sentences lean on what such a word means
+            if step < use.step:
+                return {}, None
+            doubt = doubt or (DESCRIBED if has_other_name(dialogue.words(step), uses, use) else None)
+        if whole[1:] and not listed:
+            for example in rotated(self.examples[use.operation], chance(seed, whole[0].step)):
+                if all(part.argument in example for part in whole):
+                    change = {part: example[part.argument] for part in whole if example[part.argument] != part.value}
+                    if use in change and all(fits(dialogue, part, step, new) for part, new in change.items()):
+                        return change, doubt
+            doubt = doubt or PART
+        if not stands_alone(dialogue.words(step), use):
+            return {}, None
+        for new in [*sorted(listed, key=lambda other: chance(seed, other)), *self.others(dialogue, use, step, seed)]:
+            if fits(dialogue, use, step, new):
+                return {use: new}, doubt or (MUST_EXIST if listed and new not in listed else None)
+        return {}, None
+
+    def whole(self, said: str, uses: Sequence[Use], use: Use) -> list[Use]:
+        """The value with those that belong to it: they stand next to it, or go with it across the log."""
+
+        def belong(one: Use, other: Use) -> bool:
+            spans = [(a, b) for a in any_case_copies(said, one.text) for b in any_case_copies(said, other.text)]
+            is_next = any(said[min(a[1], b[1]) : max(a[0], b[0])] in (" ", ", ") for a, b in spans)
+            return is_next or frozenset((one.argument, other.argument)) in self.linked.get(use.operation, ())
+
+        found = [use]
+        beside = [one for one in uses if one[:2] == use[:2] and one.operation and not one.is_inside]
+        for part in found if use in beside else ():  # it grows meanwhile
+            for other in beside:
+                if all(other.argument != one.argument for one in found) and belong(part, other):
+                    found.append(other)
+        return found
+
+    def others(self, dialogue: Dialogue, use: Use, step: int, seed: int) -> Iterator[Any]:
+        """From the tool results, from the log, from the schema, and last the value with another number in it.
+
+        One that a result shows is best, since copying from there is the shortcut that we look for.
+        """
+        shown = []
+        for path, other in (field for result in dialogue.results(step) for field in fields(result)):
+            is_code = isinstance(other, str) and len(other) > 2 and has_digit(other) and not DATE.match(other)
+            if path[-1:] == (use.argument,) or (is_code and shape(other) == shape(use.text)):
+                shown.append(other)
+        yield from sorted(shown, key=lambda other: chance(seed, other))
+        pool = rotated(self.log.values[use.place], chance(seed, use.text))
+        if NUMBER.fullmatch(use.text):  # a number on the other side of a limit may call for another action
+            text = "\n".join([dialogue.system, *dialogue.results(step)])
+            limits = {float(limit) for limit in NUMBER.findall(text)} - {float(use.text)}
+            pool.sort(key=lambda other: crossings(float(use.text), written(other), limits))
+        yield from pool
+        yield from sorted(enum(dialogue, use), key=lambda other: chance(seed, other))
+        for digits in list(re.finditer(r"\d{1,15}", use.text))[-1:]:
+            number, width = int(digits[0]), len(digits[0]) if digits[0].startswith("0") else 1
+            for other in (number - 1, number - 2, number + 1, number + 2):  # a smaller one is more often in range
+                if other > 1:
+                    yield type(use.value)(f"{use.text[: digits.start()]}{other:0{width}}{use.text[digits.end() :]}")
 
 
-def is_distinctive(text: str) -> bool:
-    """Whether speech that has this text must have it from the user."""
-    return len(text) > 2 and (has_digit(text) or not text.islower())
+def rotated(items: Sequence[Any], start: int, count: int = MOST_TRIED) -> list[Any]:
+    return [items[(start + i) % len(items)] for i in range(min(len(items), count))]
+
+
+def crossings(old: float, new: str, limits: set[float]) -> float:
+    if not NUMBER.fullmatch(new):
+        return float("inf")
+    low, high = sorted((old, float(new)))
+    return sum(low <= limit <= high for limit in limits)
+
+
+def linked(examples: Sequence[dict[str, Any]]) -> Iterator[frozenset[str]]:
+    """Pairs of arguments of which one settles the other, as a town does its state."""
+    names = Counter(name for example in examples for name in example)
+    for one, other in permutations([name for name, _ in names.most_common(10)], 2):
+        pairs = [(example[one], example[other]) for example in examples if one in example and other in example]
+        firsts, seconds = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
+        if len(set(pairs)) == len(firsts) <= len(pairs) - 10 and len(seconds) > 1:
+            yield frozenset((one, other))
+
+
+def first_said(dialogue: Dialogue, use: Use) -> int:
+    return next(step for step in range(use.step + 1) if mentions(dialogue.words(step), use.text))
+
+
+def first_use(dialogue: Dialogue, use: Use) -> int | None:
+    """The step at which the agent first acts on the user's value, or reads it back. None if that is not this use."""
+    said = first_said(dialogue, use)
+    offers = [action for action in dialogue.actions[:said] if mentions(action, use.text)]
+    if offers and (length(" ".join(offers)) > LONGEST_SENTENCE or length(" ".join(dialogue.said[said])) > BRIEF_ANSWER):
+        return None  # a brief answer to a brief offer can pick another, but a long one describes what it picks
+    step = next((i for i in range(said, use.step) if mentions(dialogue.actions[i], use.text)), use.step)
+    if step == use.step:
+        return step
+    # Long speech may name the value in passing, or only list what a result shows.
+    is_shown = any(mentions(result, use.text) for result in dialogue.results(step))
+    is_proposal = step == use.step - 1 and len(use.text) > 2 and not use.text.islower() and not is_shown
+    is_brief = length(dialogue.actions[step]) <= LONGEST_SENTENCE
+    return step if dialogue.speaks[step] and (is_brief or is_proposal) else None
+
+
+def has_brackets(said: str, use: Use) -> bool:
+    """As in "Chicago (ORD)", where neither can change alone."""
+    copies = any_case_copies(said, use.text)
+    return any(said.endswith(" (", 0, start) or said.startswith((" (", "% ("), end) for start, end in copies)
+
+
+def has_other_name(said: str, uses: Sequence[Use], use: Use) -> bool:
+    values = " ".join(one.text for one in uses)
+    names = [name for sentence in sentences(said) if mentions(sentence, use.text) for name in NAME.findall(sentence)]
+    return not all(mentions(values, name) for name in names)
 
 
 def stands_alone(said: str, use: Use) -> bool:
-    copies = [span for spelling, _ in respellings(said, use.text, "?") for span in find_copies(said, spelling)]
-    if len(copies) > 1 and len(use.text) < 3:
-        return False  # two fives seldom mean one thing
+    copies = any_case_copies(said, use.text)
     for start, end in copies:
         before = said[max(0, start - 30) : start]
         is_list_number = use.text.isdigit() and before[-1:] in "\n" and said.startswith((". ", ") "), end)
         is_name = use.text.istitle() and not has_digit(use.text)
         if is_list_number or TIED_AFTER.match(said, end) or (is_name and NAME_GOES_ON.match(said, end)):
             return False
-        if (tie := TIED_BEFORE.search(before)) and (is_name or not tie[0].endswith(" ")):
+        tie = TIED_BEFORE.search(before)
+        if tie and (is_name or not tie[0].endswith(" ")):
             return False
     return bool(copies)
-
-
-def alternatives(log: Log, dialogue: Dialogue, use: Use, step: int, seed: int) -> Iterator[Any]:
-    """From the episode's tool results, from the log, from the schema, and last the value with another number in it."""
-    pool = log.values.get(use.place, [])
-    shown = []
-    for result in dialogue.results(step):
-        value = parsed(result)
-        for name, other in leaves(value) if value else (("", word) for word in WORD.findall(result)):
-            is_code = isinstance(other, str) and len(other) > 2 and has_digit(other)
-            if name == use.argument or (is_code and shape(other) == shape(use.text)):
-                shown.append(other)
-    yield from sorted(shown, key=lambda other: chance(seed, other))
-    start = chance(seed, use.text)
-    yield from (pool[(start + i) % len(pool)] for i in range(min(len(pool), MOST_TRIED)))
-    yield from sorted(enum(dialogue, use), key=lambda other: chance(seed, other))
-    if numbers := list(re.finditer(r"\d{1,15}", use.text)):
-        start, end = numbers[-1].span()
-        number = int(use.text[start:end])
-        for other in (number - 1, number - 2, number + 1, number + 2):  # a smaller one is more often in range
-            if other > 1:
-                yield type(use.value)(
-                    f"{use.text[:start]}{other:0{end - start if use.text[start] == '0' else 1}}{use.text[end:]}"
-                )
-
-
-def shape(text: str) -> str:
-    return re.sub(r"[a-z]+", "a", re.sub(r"[A-Z]", "A", re.sub(r"\d", "9", text)))
 
 
 def fits(dialogue: Dialogue, use: Use, step: int, new: Any) -> bool:
@@ -97,24 +222,34 @@ def fits(dialogue: Dialogue, use: Use, step: int, new: Any) -> bool:
         return False
     if mentions(said, text) or mentions(dialogue.actions[step], text) or mentions(text, old):
         return False
+    if len(old) < 3 and len(any_case_copies(said, old)) > 1:
+        return False  # two fives seldom mean one thing
+    offers = [i for i in range(step) if mentions(dialogue.actions[i], old)]
+    if not all(i < first_said(dialogue, use) and mentions(dialogue.actions[i], text) for i in offers):
+        return False
     # "Thank you, Mia" has used mia_li_3668.
-    rest = "\n".join([edited(said, respellings(said, old, "?")), *dialogue.actions[:step]])
+    earlier = [action for i, action in enumerate(dialogue.actions[:step]) if i not in offers]
+    rest = "\n".join([edited(said, respellings(said, old, "?")), *earlier])
     pieces = re.findall(r"[^\W_]{3,}", old) if has_digit(old) else []
     pieces += re.findall(r"^(\d+)[a-z]+$", old)  # and 2024-05-14 has used "14th"
     return not any(mentions(rest, piece) for piece in pieces if piece not in text)
 
 
-def with_value(action: str, old: Any, new: Any) -> str:
-    def changed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: changed(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [changed(inner) for inner in value]
-        if isinstance(value, str):
-            is_quoted = value == written(old) or len(written(old)) > 2
-            return respelled(value, written(old), written(new)) if is_quoted else value
-        return new if value == old and not isinstance(value, bool) else value
+def with_value(action: str, use: Use, new: Any) -> str:
+    """A short value, such as 2, changes only in its own argument."""
 
-    if calls := calls_of(action):
-        return action_of([call | {"arguments": changed(call["arguments"])} for call in calls])
-    return respelled(action, written(old), written(new))
+    def changed(value: Any, name: str) -> Any:
+        if isinstance(value, dict):
+            return {key: changed(inner, key) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [changed(inner, name) for inner in value]
+        if len(use.text) < 3 and name != use.argument.partition("[")[0]:
+            return value
+        if isinstance(value, str):
+            return respelled(value, use.text, written(new))
+        return new if value == use.value and not isinstance(value, bool) else value
+
+    calls = calls_of(action)
+    if not calls:
+        return respelled(action, use.text, written(new))
+    return action_of([call | {"arguments": changed(call["arguments"], "")} for call in calls])

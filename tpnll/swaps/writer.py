@@ -27,6 +27,7 @@ MEANINGS = {
     "intent": "the words that ask for one operation become words that ask for another",
     "constraint": "a condition on how it is to be done is added, removed or reversed",
     "withdrawal": 'the whole of the user\'s yes, just before an action, becomes a no; "right_action" is null',
+    "policy": 'a rule or a value in the system prompt becomes another; "old" quotes the system prompt',
 }
 SWAPS = """Here is a conversation between a user and an agent.
 
@@ -64,6 +65,8 @@ def with_proposals(
     requests: list[tuple[int, str, str]] = []  # the episode, what is wanted, and the prompt
     for i, (episode, changes) in enumerate(zip(episodes, made, strict=True)):
         lacking = [kind for kind in kinds if kind not in {swap.kind for swap in changes.checked_swaps}]
+        if not Dialogue(episode).system:
+            lacking = [kind for kind in lacking if kind != "policy"]
         if lacking and not (has_grammar(episode) and changes.checked_swaps):
             listed = "\n".join(f"- {kind}: {MEANINGS[kind]}" for kind in lacking)
             requests.append((i, "swaps", SWAPS.format(transcript=transcript(Dialogue(episode)), kinds=listed)))
@@ -107,6 +110,7 @@ def transcript(dialogue: Dialogue) -> str:
 
     names = ", ".join(tool["function"]["name"] for tool in dialogue.tools)
     lines = [f"Tools: {names}"] if names else []
+    lines += [f"System: {dialogue.system}"] if dialogue.system else []
     lines.append(f"User: {dialogue.task}")
     for step, action in enumerate(dialogue.actions[:SHOWN_STEPS]):
         lines += [f"Result: {shortened(result)}" for result in dialogue.shown[step]]
@@ -131,14 +135,14 @@ def add_swap(episode: Episode, changes: Perturbations, proposal: Any, name: str,
         raise Dropped("its kind was not asked for")
     if type(step) is not int or step not in range(len(dialogue.actions)):
         raise Dropped("its step does not exist")
-    if not (old and find_copies(dialogue.words(step), old)):
+    if not (old and find_copies(dialogue.system if kind == "policy" else dialogue.words(step), old)):
         raise Dropped("the user does not say the old words before that step")
     if words(old) == words(new):
         raise Dropped("the new words are the old ones")
 
     if kind == "withdrawal":
-        is_answer = step and dialogue.said[step][-1:] == [old] and is_speech(dialogue.actions[step - 1])
-        if not (is_answer and operations(dialogue.actions[step]) and NEGATION.search(new)):
+        is_answer = step and dialogue.said[step][-1:] == [old] and dialogue.speaks[step - 1]
+        if not (is_answer and dialogue.operations[step] and NEGATION.search(new)):
             raise Dropped("it does not turn a yes just before a call into a no")
         swap = dialogue.swap(kind, "consent", step, [(old, new)], None)
     else:
