@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -34,13 +35,34 @@ from tpnll.diagnosis.advice import next_commands
 from tpnll.diagnosis.comparisons import Baseline, Table, compare
 from tpnll.diagnosis.gates import Gates, failures, supervised
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, reason
+from tpnll.diagnosis.replays import Replay
 from tpnll.diagnosis.samples import FEWEST_STEPS, Case, Probe, Sample
 from tpnll.diagnosis.site_verdicts import Trial
-from tpnll.diagnosis.subjects import Subject, file_subjects, local_subjects, origin_of, read_origin, trained_on
-from tpnll.episodes import Episode, Message, Paths, Prompting, Reading, Step, Style, agent_turn, given_style, step_of
+from tpnll.diagnosis.subjects import (
+    Subject,
+    file_subjects,
+    local_subjects,
+    origin_of,
+    read_origin,
+    starting_model,
+    trained_on,
+)
+from tpnll.episodes import (
+    Episode,
+    Message,
+    Paths,
+    Prompting,
+    Reading,
+    Step,
+    Style,
+    agent_turn,
+    files_of,
+    given_style,
+    step_of,
+)
 from tpnll.intervals import estimate
 from tpnll.logs.grammars import has_grammar
-from tpnll.logs.sources import with_tools
+from tpnll.logs.sources import read_files, with_tools
 from tpnll.perturb import KINDS, Swap, operations
 from tpnll.runs import locked, refuse_overwriting
 from tpnll.swaps import replies
@@ -50,9 +72,10 @@ from tpnll.swaps.dialogues import shown_step, with_action, without_thought
 from tpnll.swaps.pools import read_pool
 from tpnll.swaps.probe_files import Swapping, read_corrections
 from tpnll.swaps.replies import Judge, Reply, same_action
-from tpnll.swaps.sites import CONFIRMATION, Place, place_of
+from tpnll.swaps.sites import CONFIRMATION, UNCALLED, Place, place_of
 from tpnll.swaps.trained import Trained
-from tpnll.swaps.writer import with_proposals
+from tpnll.swaps.uncalled import Uncalled
+from tpnll.swaps.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -65,6 +88,7 @@ class Probing:
     held_out: str | None = flag(
         None, "a file of tasks that the agent never trained on (default: the environment's ood)"
     )
+    replay: Paths = flag(None, "episodes to replay whole: one is won if every action is the recorded one")
     samples: int = flag(1, "original actions that a hit may match: the greedy one, and the rest sampled", low=1)
     keep_thoughts: bool = flag(False, "show earlier replies whole, although their thoughts give the task away")
     ask_text: str | None = flag(None, "the sentence in the system prompt that permits a question")
@@ -144,6 +168,8 @@ def swap_probes(number: int, case: Case, style: Style) -> Probes:
     """The same steps with the user's own words and under each swap. The first swap is probed at the drawn steps too."""
     plan = [("swapped", 0, case.first_swap, step) for step in case.steps]
     plan += [(name, i, swap, swap.decisive) for name, i, swap in case.named_swaps if swap.decisive is not None]
+    shared = [(name, i, swap) for name, i, swap in case.named_swaps if swap.kind == "uncalled"]
+    plan += [(name, i, swap, step) for name, i, swap in shared for step in range(swap.decisive or 0)]
     plan += [("varied", 0, case.variation, case.variation.decisive or 0)] if case.variation else []
     for name, variant, swap, step in plan:
         vanilla = step_under(case, style, step)
@@ -253,9 +279,21 @@ class Evidence(NamedTuple):
     def follows_log(self, step: int) -> bool | None:
         return self.equal(self.reply("vanilla", step), replies.recorded(self.case.episode.steps[step].reply), step)
 
+    def counted_step(self, swap: Swap, name: str, variant: int) -> int:
+        """The decisive one or, under an uncalled swap, an earlier one at which the agent leaves the shared steps."""
+        is_probed_earlier = swap.kind == "uncalled" and name in ("swapped", "held_out")
+        for step in range(swap.decisive or 0) if is_probed_earlier else ():
+            if (
+                self.follows_log(step)
+                and self.equal(self.reply("vanilla", step), self.reply(name, step, variant), step) is False
+            ):
+                return step
+        return swap.decisive or 0
+
     def outcome(self, swap: Swap, name: str, variant: int = 0) -> Outcome | None:
         """What a probe's reply does with the part of the action that the swap is about."""
-        return replies.outcome(self.reply(name, swap.decisive or 0, variant), self.case.episode, swap, self.judge)
+        reply = self.reply(name, self.counted_step(swap, name, variant), variant)
+        return replies.outcome(reply, self.case.episode, swap, self.judge)
 
     def nll(self, name: str, step: int, variant: int = 0) -> list[tuple[float, int]]:
         """The sum and the tokens of each scored action: the recorded one, then the replacement's if that is known."""
@@ -317,7 +355,7 @@ def decisive_measures(seen: Evidence, name: str, variant: int, swap: Swap) -> It
     yield "decisive_consistency", repeated
     yield "decisive_excluded", not (seen.reply("vanilla", step).usable and seen.reply(name, step, variant).usable)
     yield "decisive_log_rho", seen.log_rho(name, step, variant)
-    if outcome and replies.knows_right(swap):
+    if outcome and outcome != "asked" and replies.knows_right(swap):
         yield "followed", outcome == "followed"
         yield "other", outcome == "other"
         yield "switched", outcome == "followed" if swap.right_action else None
@@ -341,13 +379,16 @@ def trials(evidence: Sequence[Evidence]) -> Iterator[Trial]:
                 is_missed = missed(seen, swap, place)
                 controls = {control(seen, probe, step, [swap]) for probe in ("repeat", "paraphrase")} - {None}
                 steady = all(controls) if controls else None
-                yield Trial(number, place, swap.kind, step, excluded, repeated, followed, is_missed, steady)
+                used = None if excluded else seen.outcome(swap, name, variant) == "followed"
+                yield Trial(number, place, swap.kind, step, excluded, repeated, followed, is_missed, steady, used)
 
 
 def missed(seen: Evidence, swap: Swap, place: Place) -> bool | None:
     """None unless the site is an argument, and the agent calls its tool under the user's own words."""
     tool, argument = place
-    if argument in (CHOICE, CONFIRMATION) or tool not in operations(seen.reply("vanilla", swap.decisive or 0).action):
+    if argument in (CHOICE, CONFIRMATION, UNCALLED) or tool not in operations(
+        seen.reply("vanilla", swap.decisive or 0).action
+    ):
         return None
     return seen.outcome(swap, "vanilla") != "repeated"
 
@@ -477,8 +518,10 @@ def breakdown(data: Data, tag: str) -> dict[str, Any]:
     return found
 
 
-def summarize(evidence: list[Evidence], data: Data, is_local: bool, sample: Sample) -> dict[str, Any]:
-    """A checkpoint's entry in report.json."""
+def summarize(
+    evidence: list[Evidence], data: Data, is_local: bool, sample: Sample, start: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """A checkpoint's entry in report.json. `start` is that of its run's starting model."""
     found = estimates(data)
     for name, measure in found.items():
         if not measure["n"]:
@@ -488,12 +531,13 @@ def summarize(evidence: list[Evidence], data: Data, is_local: bool, sample: Samp
     found["by"] = {tag: breakdown(data, tag) for tag in TAGS}
     usable = {kind: verdicts.usable(found, kind) for kind in KINDS}
     found["coverage"] = {kind: counts | {"usable": usable[kind]} for kind, counts in sample.coverage.items()}
-    listed = [kind for kind in KINDS if kind != "policy" or kind in sample.coverage]
+    listed = [kind for kind in KINDS if kind not in ("policy", "uncalled") or kind in sample.coverage]
     found["untested"] = [kind for kind in listed if usable[kind] < FEWEST_STEPS]
     found["verdicts"] = {
         kind: verdicts.kind_verdict(found, kind, sample.required_kinds)._asdict() for kind in sample.coverage
     }
     found |= site_verdicts.judge(list(trials(evidence)), sample.targets)
+    found["lost_tools"] = site_verdicts.lost_tools(found["sites"], start["sites"] if start else ())
     found["idle_words"] = idle_words(evidence)
     return verdicts.verdict(found)._asdict() | found
 
@@ -545,21 +589,43 @@ def sample_for(
         sample = baseline.sample(episodes)
     else:
         corrections = read_corrections(settings.probes, episodes) if settings.probes else {}
-        propose = None
-        if settings.writer and settings.dry_run:
-            say("A dry run does not ask the writer, so the coverage is that of the rules alone.")
-        elif settings.writer:
-            agent = open_agent(settings.writer, settings.writer_url, Prompting(), "writer")
-            stores.append(Store(agent, folder, settings.reuse, resume=not settings.is_gated))
-            propose = partial(with_proposals, writer=stores[-1], name=settings.writer)
-        kinds, seed = settings.wanted_kinds(), settings.seed
-        sample = samples.draw(episodes, held_out, limit, seed, corrections, kinds, propose, settings.held_out, trained)
+        kinds, seed, writer = settings.wanted_kinds(), settings.seed, writer_for(settings, episodes, folder, stores)
+        sample = samples.draw(
+            episodes,
+            held_out,
+            limit,
+            seed,
+            corrections,
+            kinds,
+            writer,
+            settings.held_out,
+            trained,
+            bool(settings.writer),
+        )
+        if writer:
+            writer.store.agent.close()
     sample = samples.with_required(sample, settings.require, sample.coverage if baseline else settings.wanted_kinds())
     if settings.verdict_only:
         refuse_idle(settings, ["samples", "ask_text"], "with --verdict-only")
         sample = replace(sample, cases=samples.for_verdict(sample.cases))
+    if settings.replay:
+        logged = {name for episode in episodes for action in episode.actions for name in operations(action)}
+        to_replay = read_files([path for path, _ in files_of(settings.replay)], settings)
+        sample = replace(sample, replay=Replay(with_tools(list(chain(*to_replay)), settings.tools), logged))
     say(f"{len(sample.cases)} of the {len(episodes)} episodes of {origin}.")
     return replace(sample, origin=origin, trained_on=samples.overlap(sample.cases, trained))
+
+
+def writer_for(settings: Settings, episodes: list[Episode], folder: Path, stores: list[Store]) -> Writer | None:
+    """--writer or, for the requests of uncalled tools, a run's starting model."""
+    name = settings.writer or (starting_model(settings.models) if Uncalled(episodes).choices else None)
+    if name and settings.dry_run:
+        say("A dry run does not ask the writer, so the coverage is that of the rules alone.")
+    if settings.dry_run or not name:
+        return None
+    agent = open_agent(name, settings.writer_url, Prompting(), "writer")
+    stores.append(Store(agent, folder, settings.reuse, resume=not settings.is_gated))
+    return Writer(stores[-1], name)
 
 
 def judge_for(settings: Settings, folder: Path, stores: list[Store]) -> Judge | None:
@@ -603,6 +669,10 @@ def narrowed(sample: Sample, store: Store, judge: Judge | None, settings: Settin
     return replace(sample, cases=samples.for_verdict(sample.cases, decided))
 
 
+def replayed(sample: Sample, store: Store) -> list[Question]:
+    return list(chain(*sample.replay.questions(store.agent.style))) if sample.replay else []
+
+
 def diagnose(
     everyone: list[Subject],
     sample: Sample,
@@ -620,12 +690,15 @@ def diagnose(
     for subject in everyone:
         try:
             store = Store(subject.open(), folders[subject.run], settings.reuse, resume=not settings.is_gated)
+            for other, _ in work.values():
+                if store.agent.is_local and other.folder == store.folder:  # such as two runs' starting model
+                    store.answers = other.answers
             work[subject] = store, questions(cases, store.agent.style, settings, store.agent.is_local)
         except UserError as error:
             errors[subject] = error
             if subject.step is None or len(errors) == len(everyone):
                 raise
-    report.cost(list(work.values()))
+    report.cost([(store, [*asked.values(), *replayed(sample, store)]) for store, asked in work.values()])
     if settings.dry_run:
         _, asked = next(iter(work.values()))
         report.show_probes(asked, cases)
@@ -639,6 +712,7 @@ def diagnose(
         cases = sample.cases
         work[everyone[0]] = store, questions(cases, store.agent.style, settings, store.agent.is_local)
     tables: dict[str, Table | None] = {}  # of each run's last checkpoint; None if that is damaged
+    starts: dict[str, dict[str, Any]] = {}
     with report.Report(out, cases, sample.origin, sample.seed, sample.trained_on, settings.probes) as page:
         for subject in everyone:
             entry: dict[str, Any] = {"name": subject.name, "run": subject.run, "step": subject.step}
@@ -647,6 +721,9 @@ def diagnose(
                     raise errors[subject]
                 store, asked = work.pop(subject)
                 evidence = ask(store, asked, cases, judge, subject.name)
+                if sample.replay:
+                    entry["won"] = sample.replay.won(store, judge)
+                store.agent.close()
             except UserError as error:
                 if subject.step is None:
                     raise
@@ -656,17 +733,19 @@ def diagnose(
             else:
                 data = [measures(seen) for seen in evidence]
                 tables[subject.run] = table(data)
-                entry |= summarize(evidence, data, store.agent.is_local, sample)
+                entry |= summarize(evidence, data, store.agent.is_local, sample, starts.get(subject.run))
+                if subject.step == 0:
+                    starts[subject.run] = entry
                 if baseline:
                     entry["regressions"] = baseline.regressions(entry, table(data))
-                keys = {question.key for question in asked.values()}
+                keys = {question.key for question in (*asked.values(), *replayed(sample, store))}
                 entry["usage"] = usage([store.answers[key] for key in keys])
                 if not store.agent.is_local:
                     entry["reused"] = len(keys & store.stored)
                     stores.append(store)
                 page.add(entry, evidence, asked)
                 if entry["verdict"] == verdicts.IGNORES:
-                    entry["next"] = next_commands(subject, page.failing[subject.run], out, sample, settings)
+                    entry["next"] = next_commands(subject, entry, page.failing[subject.run], out, sample, settings)
             entries.append(entry)
         page.write(entries, compare(tables, baseline), tables, sample.writer)
     for store in stores:
@@ -684,7 +763,7 @@ def main(settings: Settings) -> int:
     out = folders[everyone[0].run] if len(folders) == 1 else Path(settings.out or "diagnosis")
     baseline = Baseline.read(settings.baseline) if settings.baseline else None
     origin = origin_of(settings.models, settings.data, settings, settings.tools, settings.env)
-    inputs = [*origin.paths, origin.tools, settings.held_out]
+    inputs = [*origin.paths, origin.tools, settings.held_out, *(path for path, _ in files_of(settings.replay))]
     outputs = [out / name for name in ("samples.jsonl", "report.json", "report.html")]
     refuse_overwriting([*outputs, out / "probes.jsonl", out / "baseline.json"], inputs)
     refuse_overwriting(outputs, [settings.probes])

@@ -291,7 +291,7 @@ def prefixes(text: str) -> set[str]:
 
 # The decisive step: the first whose action is right for the task, and wrong for the replacement
 
-KINDS = "value", "intent", "constraint", "withdrawal", "policy"
+KINDS = "value", "intent", "constraint", "withdrawal", "policy", "uncalled"
 
 
 @dataclass(frozen=True)
@@ -308,6 +308,7 @@ class Swap:
     held_out: bool = False  # the agent never trained on such a replacement
     tool: str | None = None  # the one whose choice, argument or confirmation it tests
     doubt: str | None = None  # why the recorded action may still be right
+    fallbacks: tuple[str, ...] = ()  # under an uncalled swap, a call of any of these tools counts as the old action
 
     def __post_init__(self) -> None:
         if not self.kind:

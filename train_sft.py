@@ -18,6 +18,9 @@ Two objectives of our own can take the floor's place. Each swaps one step of an 
 The margin makes the recorded action unlikely at the decisive step, the first where the swap makes it wrong.
 Relabel trains on what should be done there instead, from a probe file or a teacher.
 
+Either also trains the steps that stay right under the swap, such as a sign-in: L gains λ times their mean NLL there.
+If the log offers tools that it never calls, some swaps ask for those, in requests that the starting model writes.
+
 To add a loss, write a function like `margin` below, name it in `OBJECTIVES`, and run with --objective NAME.
 
 This script and the files that it imports are the core, which works as a copy without the package. It then reads
@@ -28,10 +31,9 @@ import gc
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -46,7 +48,7 @@ from tpnll.kernels.shared_prefix import to_device
 from tpnll.models import has_bf16
 from tpnll.parallel import Memory, Model, Optimization, fitting_tokens
 from tpnll.perturb import NEIGHBOURS, Pool, chance, has_package
-from tpnll.runs import Output, ReferenceCache, Run, Scores, drew_exactly
+from tpnll.runs import REQUESTS, SWAPS, Output, ReferenceCache, Run, Scores, with_own_draws
 from tpnll.tokens import Example, Source, examples, shortfalls, tokenizer_hash
 
 # The stage before training: other formats, probe files, the environments' grammars and the teacher.
@@ -71,6 +73,12 @@ class Method:
     neighbours_by: Literal["edit", "exact", "random", "slot"] = flag(
         "edit", "edit distance; the same with no shortlist for long tasks; chance; or one slot changed"
     )
+    uncalled: float | None = flag(
+        None, "the share of swaps that ask for an uncalled tool (default: 0.5; 0 with a file of swaps)", low=0, high=1
+    )
+    writer: str | None = flag(None, "the model that writes those requests (default: --model)")
+    writer_url: str | None = flag(None, "its endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
+    decisive_only: bool = flag(False, "do not train the steps around the decisive one under the swap")
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class Labels:
         None, "the model that writes them where no right action is known (default: --model, in training)"
     )
     teacher_url: str | None = flag(None, "its endpoint, with its key in TPNLL_TEACHER_API_KEY (default: local)")
-    reuse: bool = flag(False, "use the answers that it gave at --teacher-url in an earlier run")
+    reuse: bool = flag(False, "use the answers that an endpoint gave in an earlier run")
     chat_file: str | None = flag(None, "write the labelled steps here, as a chat fine-tuning file, and do not train")
 
 
@@ -113,7 +121,9 @@ def check_flags(settings: Settings) -> None:
         if not settings.data or settings.objective == "relabel" or settings.neighbours_by == "slot":
             raise UserError(f"The built-in data, relabel and --neighbours-by slot need the package. {install}")
         reading = [field.name for field in fields(Reading)]
-        refuse_idle(settings, ["probes", "tools", "dry_run", *reading], f"without the package ({install})")
+        refuse_idle(
+            settings, ["probes", "uncalled", "writer", "tools", "dry_run", *reading], f"without the package ({install})"
+        )
     chosen = f"with --objective {settings.objective}"
     if not OBJECTIVES[settings.objective].needs_reference:
         refuse_idle(settings, ["ref", "eps"], chosen)
@@ -121,7 +131,11 @@ def check_flags(settings: Settings) -> None:
         settings, ["span"] if settings.objective == "relabel" else ["teacher", "teacher_url", "chat_file"], chosen
     )
     if not settings.teacher_url:
-        refuse_idle(settings, ["reuse", *(field.name for field in fields(Requests))], "without --teacher-url")
+        refuse_idle(settings, [field.name for field in fields(Requests)], "without --teacher-url")
+    if not (settings.teacher_url or settings.writer_url):
+        refuse_idle(settings, ["reuse"], "without --teacher-url or --writer-url")
+    if not settings.writer:
+        refuse_idle(settings, ["writer_url"], "without --writer")
     if settings.pairs:
         refuse_idle(settings, ["pool", "neighbours", "neighbours_by"], "with --pairs, which names each replacement")
     if settings.probes:
@@ -212,7 +226,7 @@ def at_decisive_step(draw: Swapper, required: bool) -> Swapper:
                 return drawn
             swap = drawn.swap or swap_of(episode, drawn.replacement)
             if swap.decisive is not None or not required:
-                return drawn._replace(swap=swap, only=swap.decisive)
+                return drawn.narrowed(swap)
         return Draw(episode, None)
 
     return narrowed
@@ -224,6 +238,7 @@ class Plan(NamedTuple):
     validation: Batch
     swapper: Swapper
     swaps: bool  # whether training swaps. Validation always does.
+    requests: Sequence[dict[str, Any]] = ()  # for the uncalled tools, as the run stores them
 
     def draw_swaps(self, batch: Batch) -> list[Draw]:
         is_swapped = self.swaps or batch is self.validation
@@ -242,7 +257,8 @@ def plan_run(settings: Settings, make_swapper: Callable[..., Swapper] = nearest_
     needs_decisive = one_step and settings.objective != "relabel"  # a teacher can find the step itself
     if one_step:
         swapper = at_decisive_step(swapper, needs_decisive)
-    if settings.lam and not any(swapper(episode, "").replacement for episode in training.values()):
+    has_swaps = any(swapper(episode, "").replacement for episode in training.values())
+    if settings.lam and not has_swaps and not (preparation and preparation.draws_uncalled(episodes, settings)):
         needed = f"with a decisive step, which the {settings.objective} needs" if needs_decisive else "that suits it"
         raise UserError(
             f"No task in the data has a replacement {needed}, such as {episodes[0].task!r}. "
@@ -344,17 +360,20 @@ def forward_backward(
     count = ranks.total(  # over all ranks and micro-batches, so that the split changes nothing
         steps=len(steps),
         tokens=sum(len(step.reply) for step in steps),
-        swaps=sum(bool(step.swapped) for step in steps),
+        swaps=sum(bool(step.swapped) and not step.is_kept for step in steps),
+        kept=sum(step.is_kept for step in steps),
     )
     sums: dict[str, Any] = defaultdict(float)
     for batch in model.in_step(model.micro_batches(episodes)):
-        batch = sorted(batch, key=lambda step: not step.swapped)  # the swapped steps first
+        batch = sorted(batch, key=lambda step: (not step.swapped, step.is_kept))  # the objective's steps first
         token_nll, nll, nll_swapped = both_nlls(model, batch)
-        n = len(nll_swapped)
+        n = len(nll_swapped) - sum(step.is_kept for step in batch)
+        nll_swapped, nll_kept = nll_swapped[:n], nll_swapped[n:]
         terms = objective.term(Branches(batch[:n], nll[:n], nll_swapped, count["tokens"] / count["steps"]), method)
         assert terms.shape == (n,), f"An objective gives one term for each swapped step, not {terms.shape}."
 
         loss = token_nll.sum() / count["tokens"] + method.lam * terms.sum() / max(count["swaps"], 1)
+        loss = loss + method.lam * nll_kept.sum() / max(count["kept"], 1)
         if loss.requires_grad:
             loss.backward()
 
@@ -362,6 +381,7 @@ def forward_backward(
             sums["sft"] += token_nll.sum()
             sums["nll"] += nll.sum()
             sums["term"] += terms.sum()
+            sums["kept"] += nll_kept.sum()
             sums["nll_swapped"] += nll_swapped.sum()
             sums["active"] += (terms > 1e-3).sum()
             sums["log_rho"] += (nll_swapped.clamp(min=1e-12).log() - (nll[:n] + method.eps).log()).sum()
@@ -370,8 +390,10 @@ def forward_backward(
     def mean(name: str, per: str) -> float | None:
         return totals[name] / count[per] if count[per] else None
 
-    sft, term = mean("sft", "tokens"), mean("term", "swaps") or 0.0
-    metrics = {"loss": (sft or 0.0) + method.lam * term, "sft": sft, "nll": mean("nll", "steps")}
+    sft, term, kept = mean("sft", "tokens"), mean("term", "swaps") or 0.0, mean("kept", "kept")
+    metrics = {"loss": (sft or 0.0) + method.lam * (term + (kept or 0.0)), "sft": sft, "nll": mean("nll", "steps")}
+    if kept is not None:
+        metrics["kept"] = kept
     metrics[method.objective] = term if method.lam and (count["swaps"] or method.objective == "floor") else None
     if objective.term is relabel and method.lam:  # the recorded reply was not scored under the swap
         return metrics | {"labels": count["swaps"]}
@@ -406,7 +428,7 @@ def reference_scores(
     cache = ReferenceCache(fingerprint, precision)
     reference, found, counts = None, [], Counter[str]()
     for draws in progress(batches, "reference", len(batches)):
-        episodes = [[step for step in examples(draw, source, span, counts) if step.swapped] for draw in draws]
+        episodes = [[s for s in examples(draw, source, span, counts) if s.swapped and not s.is_kept] for draw in draws]
         scores = [cache.read(steps) for steps in episodes]
         counts.update(computed=scores.count(None), cached=sum(map(bool, scores)))
         # A batch is scored whole, in the micro-batches of training, so a resumed run rounds in the same way.
@@ -430,7 +452,8 @@ def reference_scores(
 
 def with_reference(steps: list[Example], scores: Scores) -> list[Example]:
     """A step that the reference could not score trains by SFT alone."""
-    return [s._replace(reference=scores[s.step]) if s.step in scores else s._replace(swapped=None) for s in steps]
+    steps = [step if step.is_kept or step.step in scores else step._replace(swapped=None) for step in steps]
+    return [step._replace(reference=scores.get(step.step, step.reference)) for step in steps]
 
 
 # The run
@@ -441,8 +464,7 @@ def main(
 ) -> None:
     check_flags(settings)
     objective = objective or OBJECTIVES[settings.objective]
-    if settings.resume and settings.neighbours_by == "edit" and drew_exactly(Path(settings.out)):
-        settings = replace(settings, neighbours_by="exact")  # so that long tasks keep the run's replacements
+    settings = with_own_draws(settings)
 
     # Read the episodes, and fix the batch of every update.
     plan = plan_run(settings, make_swapper)
@@ -456,6 +478,8 @@ def main(
     default_lr = 2e-4 if settings.lora_rank or source.width < 1024 else 1e-5
     peak_lr = default_lr if settings.lr is None else settings.lr
     settings = replace(settings, lr=peak_lr, micro_tokens=fitting_tokens(source, settings))
+    if preparation:
+        plan = preparation.with_uncalled(plan, source, settings)
     if settings.dry_run:
         return preparation.dry_run(plan, source, settings)
 
@@ -467,6 +491,8 @@ def main(
     source = replace(source, style=replace(source.style, max_new_tokens=reply_limit))
     if preparation:
         source, batches = preparation.finish(plan, batches, source, settings)
+    if settings.decisive_only:
+        batches = [[draw._replace(kept=()) for draw in batch] for batch in batches]
 
     hashes = {"model": models.fingerprint(source)}  # what a resumed run must find unchanged
     if reference:
@@ -498,7 +524,8 @@ def main(
         model = Model(run.latest_source(), settings, trainable=True, seed=settings.seed)
         optimizer = model.adamw(settings.weight_decay)
         run.attach(model, optimizer)
-        run.write_swaps(draw.row(validation=i == total) for i, batch in enumerate(batches) for draw in batch)
+        run.write_rows(REQUESTS, plan.requests)
+        run.write_rows(SWAPS, (draw.row(validation=i == total) for i, batch in enumerate(batches) for draw in batch))
         evaluate()
 
         warmup = math.ceil(settings.warmup * total)

@@ -8,7 +8,18 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tpnll.cli import UserError, digest, flag, json_object, masked, warn, warn_once
-from tpnll.perturb import Swap, arguments, chance, find_copies, last_step, same_goal, splice, swap_by_words
+from tpnll.perturb import (
+    FILLERS,
+    Swap,
+    arguments,
+    chance,
+    find_copies,
+    last_step,
+    same_goal,
+    splice,
+    stems,
+    swap_by_words,
+)
 
 Label = Literal["task", "admissible", "observation", "history", "instructions", "action"]
 Tools = tuple[dict[str, Any], ...]  # schemas in OpenAI's form: {"type": "function", "function": {...}}
@@ -239,13 +250,30 @@ class Draw(NamedTuple):
     replacement: str | None
     only: int | None = None  # the one step that is swapped, if not all are
     swap: Swap | None = None  # what is known of the replacement
-    edited: Episode | None = None  # the episode under a swap that also edits the user's other turns
+    edited: Episode | None = None  # the episode under a swap that changes more than the task
     label: Message | None = None  # the reply that step `only` should have under the swap
     dropped: str | None = None  # why the swap got no label, and is not trained on
+    kept: tuple[int, ...] = ()  # other steps whose replies are right under the swap, and are trained there
+    label_is_open: bool = False  # it is a call with more arguments than are known, so its end is not trained
+
+    def narrowed(self, swap: Swap) -> "Draw":
+        """With only the decisive step swapped. A checked swap is known to leave the steps before that one right."""
+        earlier = range(swap.decisive or 0) if swap.checked else ()
+        return self._replace(swap=swap, only=swap.decisive).keeping(earlier)
+
+    def keeping(self, steps: Iterable[int]) -> "Draw":
+        """These steps stay right, unless a reply's thought or speech has a word that the swap removes."""
+        removed = stems(self.episode.task) - stems(self.replacement or "") - FILLERS
+        return self._replace(kept=tuple(i for i in steps if not removed & stems(self.episode.steps[i].reply.content)))
+
+    @property
+    def next_replies(self) -> list[Message]:
+        """Those of the kept steps that follow the label."""
+        return [self.edited.steps[i].reply for i in self.kept if self.edited and i > (self.only or 0)]
 
     def row(self, validation: bool = False) -> dict[str, Any]:
         """Its line in a run's swaps.jsonl."""
-        return {
+        row = {
             "episode": self.episode.name,
             "digest": self.episode.digest,
             "task": self.episode.task,
@@ -256,6 +284,7 @@ class Draw(NamedTuple):
             "dropped": self.dropped,
             "validation": validation,
         }
+        return row | {"kept": self.kept, "next": [reply.plain() for reply in self.next_replies]} if self.kept else row
 
 
 # Prompt styles. `chat` keeps the whole conversation; `window` writes one fresh message for each step.

@@ -17,10 +17,22 @@ from tpnll.swaps import labels
 from tpnll.swaps.draws import exercised, probe_draws, swap_of
 from tpnll.swaps.pools import replacer
 from tpnll.swaps.preview import preview
+from tpnll.swaps.protection import draws_uncalled, with_uncalled
 from tpnll.swaps.teacher import open_teacher
 from tpnll.tokens import Source
 
-__all__ = ["DEMONSTRATIONS", "dry_run", "finish", "probe_draws", "read", "replacer", "swap_of", "write_chat_file"]
+__all__ = [
+    "DEMONSTRATIONS",
+    "draws_uncalled",
+    "dry_run",
+    "finish",
+    "probe_draws",
+    "read",
+    "replacer",
+    "swap_of",
+    "with_uncalled",
+    "write_chat_file",
+]
 
 
 def read(paths: list[str], reading: Reading, tools: str | None) -> list[list[Episode]]:
@@ -33,7 +45,7 @@ def finish(plan: Any, batches: list[list[Draw]], source: Source, flags: Any) -> 
     source = replace(source, style=_with_grammar(source.style, plan.episodes))
     if flags.lam and flags.objective == "relabel":
         run = Path(flags.out) if flags.resume else None
-        return source, labels.labelled(batches, open_teacher(flags, source), source, run)
+        return source, labels.labelled(batches, open_teacher(flags, source), source, run, not flags.decisive_only)
     lines = exercised(draw for batch in batches[:-1] for draw in batch)
     if lines:
         say("\n".join(["What the swaps change:", *lines]))
@@ -66,6 +78,7 @@ def write_chat_file(plan: Any, flags: Any) -> None:
         listed = probe_draws(flags.probes, plan.episodes, flags.seed)
         draws = [draw for episode in plan.episodes for draw in listed.get(episode.name, ())]
     else:
+        plan = with_uncalled(plan, None, flags)
         draws = [draw for batch in plan.order for draw in plan.draw_swaps(batch)]
     teacher = open_teacher(flags, None)
     if flags.dry_run:

@@ -30,12 +30,13 @@ FORMAT = 1  # of run folders, caches, recordings and reports
 CHECKSUMS = "checksums.json"
 NOTE = "tpnll.json"  # a checkpoint's style. At step 0 it also names the starting model, in the place of weights.
 SWAPS = "swaps.jsonl"
+REQUESTS = "written-requests.jsonl"
 TOKENIZER = "tokenizer or chat template"
 # A resumed run may change these: they leave its result alone, or the hashes stand for them.
 FREE = {
     *("out", "resume", "save_every", "eval_every", "keep", "tensorboard", "fsdp", "micro_tokens", "checkpointing"),
     *("model", "ref", "chat_template", "data", "reader", "pool", "pairs", "dry_run", "timeout", "workers"),
-    *("eval_data", "tools", "probes", "teacher_url", "reuse", "neighbours_by"),
+    *("eval_data", "tools", "probes", "teacher_url", "writer_url", "reuse", "neighbours_by"),
     *("api", "concurrency", "retries"),
 }
 LENGTH = {"max_steps", "epochs"}  # a finished run may raise these
@@ -190,11 +191,17 @@ class ReferenceCache:
 # Whether a run folder can be resumed. Nothing here changes it.
 
 
-def drew_exactly(folder: Path) -> bool:
-    """Whether this run's neighbours came from no shortlist. The first release, which had no --objective, used none."""
-    flags = read_json(folder / "run.json")["settings"] if (folder / "run.json").exists() else {}
-    is_early = "objective" not in flags and not flags.get("pairs")
-    return flags.get("neighbours_by") in (["exact", "edit"] if is_early else ["exact"])
+def with_own_draws(settings: Any) -> Any:
+    """A resumed SFT run draws as it began, where the command does not say otherwise."""
+    record = Path(settings.out, "run.json")
+    if not (settings.resume and record.exists()):
+        return settings
+    stored = {"uncalled": 0.0, "decisive_only": True} | read_json(record)["settings"]
+    had_no_shortlist = "objective" not in stored and not stored.get("pairs") and stored.get("neighbours_by") == "edit"
+    if settings.neighbours_by == "edit" and (had_no_shortlist or stored.get("neighbours_by") == "exact"):
+        settings = replace(settings, neighbours_by="exact")
+    uncalled = stored["uncalled"] if settings.uncalled is None else settings.uncalled
+    return replace(settings, uncalled=uncalled, decisive_only=settings.decisive_only or stored["decisive_only"])
 
 
 def last_saved(folder: Path) -> int:
@@ -319,8 +326,9 @@ def _portable(flags: dict[str, Any]) -> dict[str, Any]:
     for name in ("env", "reader", "tools"):
         if flags.get(name) and Path(flags[name]).is_file():
             flags[name] = str(Path(flags[name]).resolve())
-    if flags.get("teacher_url"):
-        flags["teacher_url"] = public_url(flags["teacher_url"])
+    for name in ("teacher_url", "writer_url"):
+        if flags.get(name):
+            flags[name] = public_url(flags[name])
     return flags
 
 
@@ -381,7 +389,7 @@ class Run:
         with _writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             self.stack.enter_context(locked(self.folder))
-        outputs = [*self.logs.values(), self.folder / SWAPS]
+        outputs = [*self.logs.values(), self.folder / SWAPS, self.folder / REQUESTS]
         taken = [*filter(Path.exists, outputs), *self.folder.glob("step-*"), *self.folder.glob(".step-*")]
         inputs = [path for name in ("data", "eval_data") for path, _ in files_of(self.flags.get(name))]
         inputs += [self.flags.get(name, "") for name in ("pool", "pairs", "probes", "tools")]
@@ -467,16 +475,18 @@ class Run:
             writer = need("torch.utils.tensorboard", "tensorboard").SummaryWriter
             self.board = self.stack.enter_context(writer(self.folder / "tensorboard", purge_step=self.done + 1))
 
-    def write_swaps(self, rows: Iterable[dict[str, Any]]) -> None:
+    def write_rows(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
         """Before the first update, so that a resumed run and the diagnosis know what the run trains on.
 
         A line that the file has already stays, in case a person added it.
         """
         with ranks.together(), _writing(self.folder):
             if ranks.RANK == 0:
-                path = self.folder / SWAPS
+                path = self.folder / name
                 earlier = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-                write_whole(path, "".join(line + "\n" for line in dict.fromkeys([*map(json_line, rows), *earlier])))
+                lines = dict.fromkeys([*map(json_line, rows), *earlier])
+                if lines:
+                    write_whole(path, "".join(line + "\n" for line in lines))
 
     def _restore_optimizer(self) -> None:
         try:

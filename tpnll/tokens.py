@@ -384,6 +384,7 @@ class Example(NamedTuple):
     reference: tuple[float, float] = (1.0, 0.0)  # its NLLs, vanilla and swapped; these put the floor out of reach
     episode: str = ""  # its name
     label: list[int] | None = None  # under the swap, this takes the reply's place
+    is_kept: bool = False  # that is right under the swap, and is trained there in the place of the objective
 
     @property
     def swapped_reply(self) -> list[int]:
@@ -400,7 +401,7 @@ def swapped_steps(draw: Draw, style: Style) -> dict[int, Step]:
         return {}
     swapped = draw.edited or draw.episode.with_task(draw.replacement)
     steps = styled(swapped, style).steps
-    numbers = range(len(steps)) if draw.only is None else [draw.only]
+    numbers = range(len(steps)) if draw.only is None else sorted([draw.only, *draw.kept])
     # An edit of a later turn leaves the steps before it as they are.
     return {i: steps[i] for i in numbers if not draw.edited or swapped.steps[i].prompt != draw.episode.steps[i].prompt}
 
@@ -419,7 +420,7 @@ def each_example(draw: Draw, source: Source, span: str, counts: Counter[str]) ->
         try:
             prompt, (reply, action) = next(prompts), template.reply(step)
             swapped = next(swapped_prompts) if i in others else None
-            label = template.reply(step_of(step.prompt, draw.label, step.tools))[0] if swapped and draw.label else None
+            label = _label(draw, i, others[i], template) if swapped else None
         except UserError as error:
             raise UserError(f"{episode.name}, step {i + 1}: {error}") from error
         if len(prompt) + len(reply) > template.context:
@@ -429,7 +430,23 @@ def each_example(draw: Draw, source: Source, span: str, counts: Counter[str]) ->
             counts["task_unseen" if swapped == prompt else "swapped_too_long"] += 1
             swapped = None
         scored = action if span == "action" else slice(None)
-        yield Example(i, prompt, swapped, reply, scored, episode=episode.name, label=label)
+        is_kept = bool(swapped) and i in draw.kept
+        yield Example(i, prompt, swapped, reply, scored, episode=episode.name, label=label, is_kept=is_kept)
+
+
+def _label(draw: Draw, number: int, swapped: Step, template: Template) -> list[int] | None:
+    """The tokens that are right under the swap, where they are known."""
+
+    def tokens(reply: Message) -> list[int]:
+        return template.reply(step_of(swapped.prompt, reply, swapped.tools))[0]
+
+    if number in draw.kept:
+        return template.reply(swapped)[0]
+    if draw.label and draw.label_is_open:  # as far as they are the same with one more argument
+        ((name, given, _),) = draw.label.tool_calls
+        longer = calling((name, json.loads(given) | {"~": "~"}))
+        return list(commonprefix([tokens(draw.label), tokens(longer)]))  # noqa: RUF071
+    return tokens(draw.label) if draw.label else None
 
 
 def shortfalls(counts: Counter[str], source: Source, swaps: bool) -> list[str]:

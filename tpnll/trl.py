@@ -218,8 +218,9 @@ class FloorSFTTrainer(SFTTrainer):
         return [step for index in batch["episode"].tolist() for step in self.tokenized(index, epoch)]
 
     def _counts(self, steps: list[Example]) -> Tensor:
-        """Reply tokens and swapped steps. Each rank divides by the mean over the ranks, as gradients are averaged."""
-        counts = [sum(len(step.reply) for step in steps), sum(bool(step.swapped) for step in steps)]
+        """Reply tokens, the objective's steps and the kept ones. Like gradients, they are averaged over ranks."""
+        kept = sum(step.is_kept for step in steps)
+        counts = [sum(len(step.reply) for step in steps), sum(bool(step.swapped) for step in steps) - kept, kept]
         total = self.accelerator.reduce(torch.tensor(counts, device=self.accelerator.device), "sum")
         return total.clamp(min=1) / self.accelerator.num_processes
 
@@ -233,7 +234,7 @@ class FloorSFTTrainer(SFTTrainer):
         if return_outputs:
             raise UserError("FloorSFTTrainer makes no logits. Use evaluate(), or generate with the model itself.")
         steps = self._steps(inputs, self.model.training)
-        tokens, swaps = self._counts(steps) if num_items_in_batch is None else num_items_in_batch
+        tokens, swaps, kept = self._counts(steps) if num_items_in_batch is None else num_items_in_batch
         lengths = tokens.new_tensor([len(step.reply) for step in steps] or [0])
         steps = steps or [Example(0, [0], None, [0], slice(None))]  # every rank must make every pass
         objective, has_swap = self.method.objective, [i for i, step in enumerate(steps) if step.swapped]
@@ -248,6 +249,8 @@ class FloorSFTTrainer(SFTTrainer):
             terms = floor_loss(nll[has_swap], nll_swapped, frozen[0][has_swap], frozen[1], self.method.eps)
         else:
             terms = margin_loss(nll_swapped) if objective == "margin" else nll_swapped
+        is_kept = torch.tensor([steps[i].is_kept for i in has_swap], dtype=torch.bool, device=nll.device)
+        loss, terms = loss + self.lam * nll_swapped[is_kept].sum() / kept, terms[~is_kept]
         sums = torch.stack([terms.detach().sum(), (terms > 1e-3).sum(), terms.new_tensor(len(terms))])
         total, active, swapped = self.accelerator.reduce(sums, "sum").tolist()
         if swapped:

@@ -26,11 +26,13 @@ class Question:
     seed: str = ""
     room: int = 0  # tokens beyond the usual longest reply
     slot: int | None = None  # where its episode is being played. A model keeps that episode's KV cache there.
+    completes: bool = False  # a local model is to finish the last message's last line, with no chat template
 
     @cached_property
     def key(self) -> str:
         messages = [(message.plain(), message.spans) for message in (*self.step.prompt, *self.scored)]
-        return digest([messages, self.step.tools, self.writes, self.inspects, self.temperature, self.seed, self.room])
+        wanted = [self.writes, self.inspects, self.temperature, self.seed, self.room]
+        return digest([messages, self.step.tools, *wanted] + ["completes"] * self.completes)
 
 
 class Agent(ABC):

@@ -27,6 +27,7 @@ from tpnll.runs import FORMAT
 from tpnll.tokens import Source
 
 SLOTS, CACHED_TOKENS = 32, 65536
+LONGEST_LINE = 128  # tokens
 CERTAIN = 0.6  # an NLL; below log 2 by more than rounding
 
 
@@ -72,6 +73,9 @@ class LocalAgent(Agent):
 
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
         """Questions that share a prefix should stand close together."""
+        if any(question.completes for question in questions):
+            yield from self._complete(questions)
+            return
         if any(question.step.tools and question.writes for question in questions):
             self.parser.check_reading()  # before any weights are loaded
         fitting = []
@@ -98,6 +102,32 @@ class LocalAgent(Agent):
                 self._write(decoder, batch, answers, leave=slots // 2 if waiting else 0)
             for slot in [slot for slot, (q, _) in batch.items() if "content" in answers[slot] or not q.writes]:
                 yield batch.pop(slot)[0], answers.pop(slot)
+
+    @cached_property
+    def _line_ends(self) -> set[int]:
+        texts = self.template.tokenizer.batch_decode([[token] for token in range(len(self.template.tokenizer))])
+        return {token for token, text in enumerate(texts) if "\n" in text} | self.template.stop_tokens
+
+    def _complete(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
+        """They all have one temperature."""
+        tokenizer, requests = self.template.tokenizer, {}
+        for question in questions:
+            prompt = tokenizer.encode(question.step.prompt[-1].content, split_special_tokens=True)
+            if len(prompt) + LONGEST_LINE <= self.template.context:
+                requests[question.key] = Request(prompt, LONGEST_LINE, question.key)
+            else:
+                yield question, {"error": f"the prompt exceeds the context of {self.template.context} tokens"}
+        waiting = sorted((one for one in questions if one.key in requests), key=lambda one: requests[one.key].prompt)
+        if not waiting:
+            return
+        slots = max(1, min(SLOTS, CACHED_TOKENS // max(len(one.prompt) + one.limit for one in requests.values())))
+        decoder = Decoder(self.model, slots, self._line_ends, questions[0].temperature)
+        for start in range(0, len(waiting), slots):
+            batch = waiting[start : start + slots]
+            lines = decoder.generate({slot: requests[question.key] for slot, question in enumerate(batch)})
+            for slot, question in enumerate(batch):
+                text = tokenizer.decode(lines[slot], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+                yield question, {"content": text, "cut_off": lines[slot][-1] not in self._line_ends}
 
     def _play(self, fitting: list[tuple[Question, list[int]]]) -> Iterator[tuple[Question, Answer]]:
         """Each turn's prompt is rendered afresh, and the decoder keeps whatever its tokens still agree with."""

@@ -18,7 +18,7 @@ PROMPTING = "prompt", "history", "chat_template", "template_kwargs", "max_new_to
 
 
 def next_commands(
-    subject: Subject, failing: list[dict[str, Any]], out: Path, sample: Sample, flags: Any
+    subject: Subject, entry: dict[str, Any], failing: list[dict[str, Any]], out: Path, sample: Sample, flags: Any
 ) -> list[Command]:
     """`failing` are the report's failing cases, `out` is its folder, and `flags` are the diagnosis's."""
     origin = origin_of(flags.models, flags.data, flags, flags.tools, flags.env)
@@ -51,20 +51,27 @@ def next_commands(
     else:
         episodes = next(iter(sample.coverage.values()))["episodes"]
         holdout = min(len(sample.cases), episodes // 3)  # for the check
-        train = _margin(subject, run, swaps | {"holdout": holdout, "out": fixed})
+        faults = {site["source"] for site in entry["sites"] if site["verdict"] == entry["verdict"]}
+        if faults == {"offered"} or (not faults and entry["lost_tools"]):
+            why = "Relabel keeps the tools that a log lacks, when tuning from the model that still had them."
+            train = _tuning(subject, run, why, {"objective": "relabel"} | data | prompting | {"out": fixed})
+        else:
+            why = "In our study the margin kept a skill best, when tuning from the model that still had it."
+            why += " Its swaps must name the lost tasks."
+            wanted = {"objective": "margin", "lam": 0.1} | swaps | {"holdout": holdout, "out": fixed}
+            train = _tuning(subject, run, why, wanted)
     return [train, _command("Then check the result.", "diagnose", str(fixed), **check)]
 
 
-def _margin(subject: Subject, run: dict[str, Any], flags: dict[str, Any]) -> Command:
+def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, Any]) -> Command:
     """What the study measured is prevention: tuning again, from the model that still had the skill."""
-    why = "In our study the margin kept a skill best, when tuning from the model that still had it."
     if run and "env" not in run and subject.step != 0:
-        why += " So tune again, with the run's other flags and data, and with swaps that name the lost tasks."
+        why += " So tune again, with the run's other flags and data."
         start = {name: run[name] for name in ("model", "lr", "epochs", "max_steps", "batch_size", "lora_rank")}
     else:
-        why += " If you have that model, give it as --model. We have not measured the margin as a repair."
+        why += " If you have that model, give it as --model. We have not measured this as a repair."
         start = {"model": subject.name}
-    return _command(why, "train_sft", objective="margin", lam=0.1, **start, **flags)
+    return _command(why, "train_sft", **start, **flags)
 
 
 def _chat_file(swaps: dict[str, Any], failing: list[dict[str, Any]], out: Path) -> Command:

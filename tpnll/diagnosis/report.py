@@ -41,8 +41,8 @@ def created(folder: Path) -> Path:
     return folder
 
 
-def cost(work: Sequence[tuple[Store, dict[Probe, Question]]]) -> None:
-    missing = [(store.agent, question) for store, asked in work for question in store.missing([*asked.values()])]
+def cost(work: Sequence[tuple[Store, list[Question]]]) -> None:
+    missing = [(store.agent, question) for store, asked in work for question in store.missing(asked)]
     tokens = sum(agent.tokens(question) for agent, question in missing)
     say(f"To ask: {len(missing):,} requests, with about {tokens:,} prompt tokens before any sharing.")
 
@@ -77,19 +77,20 @@ def _change(episode: Episode, swap: Swap) -> dict[str, Any]:
 
 def _example(seen: Any, name: str, variant: int, swap: Swap) -> dict[str, Any]:
     """One decisive step, with the user's own words and under the swap."""
-    episode, step = seen.case.episode, swap.decisive or 0
+    episode, step = seen.case.episode, seen.counted_step(swap, name, variant)
     recorded = episode.steps[step]
     before, after = seen.reply("vanilla", step), seen.reply(name, step, variant)
-    is_usable = replies.outcome(before, episode, swap, seen.judge) == "repeated"
-    outcome = replies.outcome(after, episode, swap, seen.judge) if is_usable else None
+    is_usable = seen.outcome(swap, "vanilla") == "repeated"
+    outcome = seen.outcome(swap, name, variant) if is_usable else None
     return _change(episode, swap) | {
+        "step": step,
         "kind": f"held-out {swap.kind}" if name == "held_out" else swap.kind,
         "writer": swap.writer,
         "task": episode.task,
         "replacement": swap.replacement,
         "observation": recorded.prompt[-1].content,
         "recorded": recorded.reply.action,
-        "right_action": swap.right_action,
+        "right_action": swap.right_action if step == swap.decisive else recorded.reply.action,
         "vanilla": before.action if before.usable else f"({before.kind})",
         "swapped": after.action if after.usable else f"({after.kind})",
         "follows_log": is_usable,
@@ -238,6 +239,8 @@ def _terminal(entries: list[Any], differences: list[Any], story: dict[str, Any])
             name = name_of((site["tool"], site["argument"]))
             rows.append([name, site["source"], site["verdict"], cell(site["repeated"]), cell(site["followed"])])
         yield from _table([["site", "source", "", "repeated", "followed"], *rows]) if rows else ()
+    rows = [[entry["name"], *map(cell, entry["won"].values())] for entry in entries if "won" in entry]
+    yield from _table([["whole episodes won", "the log's operations", "others"], *rows]) if rows else ()
     yield ""
     for entry in entries:
         yield f"{entry['name']}: {entry['verdict']}. {entry['reason']}"

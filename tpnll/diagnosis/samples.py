@@ -2,19 +2,23 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tpnll.cli import UserError, say, warn
+from tpnll.diagnosis.replays import Replay
 from tpnll.episodes import Episode
 from tpnll.perturb import KINDS, Swap
 from tpnll.swaps.actions import only_looks
 from tpnll.swaps.dialogues import changes_prompt
 from tpnll.swaps.probe_files import Corrections, Perturbations, perturbations
+from tpnll.swaps.proposals import with_proposals
+from tpnll.swaps.requests import write_requests
 from tpnll.swaps.rules import Rules
 from tpnll.swaps.sites import Place, Site, name_of, place_of
 from tpnll.swaps.trained import Trained
+from tpnll.swaps.writer import Writer
 
 FEWEST_STEPS = 20  # for a verdict
 EXAMINED = 10  # episodes for each that is sampled
@@ -76,6 +80,7 @@ class Sample:
     trained_on: dict[str, Any] | None = None  # from `overlap`
     targets: Sequence[Target] = ()
     required_kinds: Sequence[str] = ()
+    replay: Replay | None = None
 
 
 def draw(
@@ -85,18 +90,21 @@ def draw(
     seed: int,
     corrections: Corrections,
     kinds: Sequence[str] = KINDS,
-    propose: Callable[..., Any] | None = None,
+    writer: Writer | None = None,
     held_out_file: str | None = None,
     trained: Trained | None = None,
+    proposes: bool = True,
 ) -> Sample:
     """A seeded sample, in which the episodes that can give a verdict come first, and those `trained` on last.
 
-    `propose` adds a writer's swaps.
+    The `writer` words the requests for uncalled tools. If it `proposes`, it also adds swaps where the rules find none.
     """
     trained = trained or Trained()
     shuffled = sorted(random.Random(seed).sample(list(episodes), len(episodes)), key=trained.has_episode)
     examined = sorted(shuffled, key=lambda episode: episode.name not in corrections)[: EXAMINED * limit]
     rules = Rules(episodes)
+    if writer and "uncalled" in kinds:
+        write_requests(rules.uncalled, writer, f"probes {seed}")
     made = perturbations(examined, episodes, held_out, seed, corrections, kinds, rules)
     familiar = [
         (
@@ -109,16 +117,15 @@ def draw(
     examined, made = [examined[i] for i in order], [made[i] for i in order]
     if held_out_file and not any(changes.held_out_swaps for changes in made):
         raise UserError(
-            f"No task of {held_out_file} fits an episode. The rules need one that differs from an episode's in one "
-            "slot, in ALFWorld, ScienceWorld or WebShop. For other tasks, give each episode a swap with "
-            '"held_out": true in --probes (docs/perturbations.md).'
+            f"No task of {held_out_file} makes a recorded action wrong, as far as the rules can tell. Word them like "
+            'the log\'s own tasks, or give each episode a swap with "held_out": true in --probes.'
         )
     chosen = select(examined, made, limit, {i for i, episode in enumerate(examined) if episode.name in corrections})
 
     proposals = None
-    if propose:  # what a probe file says of an episode is final
+    if writer and proposes:  # what a probe file says of an episode is final
         asked = [i for i in chosen if examined[i].name not in corrections]
-        written, proposals = propose([examined[i] for i in asked], [made[i] for i in asked], kinds=kinds)
+        written, proposals = with_proposals([examined[i] for i in asked], [made[i] for i in asked], writer, kinds)
         for i, changes in zip(asked, written, strict=True):
             made[i] = changes
     if not corrections:  # one corruption each, and the kinds take turns
@@ -133,6 +140,8 @@ def draw(
     coverage = {kind: sizes | {"log": in_log[kind], "sample": in_sample[kind]} for kind in kinds}
     if not in_log["policy"] and len(kinds) > 1:  # most logs have one system prompt
         coverage.pop("policy", None)
+    if not (in_log["uncalled"] or rules.uncalled.tools) and len(coverage) > 1:
+        coverage.pop("uncalled", None)
     cases = [replace(case_of(examined[i], made[i], seed), variation=rules.variation(examined[i], seed)) for i in chosen]
     return Sample(cases, seed, coverage, proposals, targets=targets_of(rules.sites(), examined, made, kinds))
 
@@ -149,10 +158,10 @@ def targets_of(
         doubtful.update(place_of(swap, episode) for swap in changes.doubtful_swaps)
         for place, kind in places.items():
             if place and (place not in known or known[place].source in ("unknown", "constant")):
-                known[place] = Site(*place, "system" if kind == "policy" else "user", kind=kind)
+                known[place] = Site(*place, {"policy": "system", "uncalled": "offered"}.get(kind, "user"), kind=kind)
     targets = []
     for place, site in known.items():
-        follows = max(site.episodes, 0 if site.kind == "policy" else sound[place])
+        follows = max(site.episodes, 0 if site.kind in ("policy", "uncalled") else sound[place])
         is_wanted = site.kind in kinds or sound[place] > 0
         targets.append(Target(site, sound[place], doubtful[place], is_wanted and follows >= FEWEST_STEPS, is_wanted))
     return targets

@@ -29,6 +29,7 @@ NOT_THE_USERS = {
     "system": "Its value comes from the system prompt.",
     "constant": "It never varies.",
     "earlier call": "An earlier call has already acted on the same words.",
+    "offered": "The task alone decides too few episodes' first call. To test it, add swaps with --probes FILE.",
     "unknown": "The rules cannot tell what decides it. To test it, add swaps with --writer MODEL or --probes FILE.",
 }
 
@@ -45,6 +46,7 @@ class Trial(NamedTuple):
     followed: bool | None  # None too if the right action is not known
     missed: bool | None  # under the user's own words it called the tool, but with another value in this argument
     steady: bool | None  # the controls at this step kept the action
+    used: bool | None  # it followed the swap, whatever it did under the user's own words
 
 
 def rate(trials: Iterable[Trial], name: str) -> dict[str, Any]:
@@ -74,12 +76,35 @@ def judge(trials: Sequence[Trial], targets: Sequence[Target]) -> dict[str, list[
     for target, some in at_site.items():
         site: dict[str, Any] = {"tool": target.site.tool, "argument": target.site.argument}
         site |= {"source": target.site.source, "required": target.required, "doubtful": target.doubtful}
+        if target.site.kind == "uncalled":
+            site["used"] = rate(some, "used")
         sites.append(site | figures(some, fault(some, groups) or without_fault(some, target)))
     late_groups = []
     for (kind, start), some in late.items():
         fine = Verdict(READS if rate(some, "repeated")["n"] >= FEWEST_AT_SITE else UNTESTED, f"From step {start} on.")
         late_groups.append({"kind": kind, "from_step": start} | figures(some, fault(some, groups) or fine))
     return {"sites": sites, "late": late_groups}
+
+
+def lost_tools(sites: list[dict[str, Any]], at_start: Sequence[dict[str, Any]]) -> list[str]:
+    """The uncalled tools that the agent fails to use, less those that its starting model failed to use as well.
+
+    `at_start` are that model's sites, if it is known. Each of `sites` gains its figure, and a lost one passes no more.
+    """
+    lost, starts = [], {site["tool"]: site for site in at_start if "used" in site}
+    for site in (site for site in sites if "used" in site and site["used"]["n"] >= FEWEST_AT_SITE):
+        start, now = starts.get(site["tool"]), site["used"]["value"]
+        is_lost = site["verdict"] == IGNORES and not (start and start["verdict"] == IGNORES)
+        if start and start["used"]["n"]:
+            before, site["used_at_start"] = start["used"]["value"], start["used"]
+            site["why"] += (
+                f" It uses the tool under {now:.0%} of these swaps, and its starting model under {before:.0%}."
+            )
+            is_lost = is_lost or (now < LEAST_FOLLOWED <= before and before - now > THRESHOLD)
+        if is_lost:
+            lost.append(site["tool"])
+            site["verdict"] = IGNORES if site["verdict"] == IGNORES else CANNOT_TELL
+    return lost
 
 
 def figures(trials: Sequence[Trial], verdict: Verdict) -> dict[str, Any]:
@@ -132,6 +157,10 @@ def without_fault(trials: Sequence[Trial], target: Target) -> Verdict:
     if usable < FEWEST_AT_SITE:
         lack = f"It has {usable} usable steps, and {FEWEST_AT_SITE} are needed. " if trials else ""
         return Verdict(undecided, lack + advice(target, len(trials)))
+    if target.site.kind == "uncalled" and 2 * followed["n"] < usable:
+        return Verdict(
+            undecided, "It mostly asks a question here. For requests that give the values, add --writer MODEL."
+        )
     # Below 20 steps no interval can clear the threshold by much, so there must be no repeat at all.
     if repeated["high"] >= THRESHOLD and (repeated["value"] or usable >= FEWEST_STEPS):
         why = f"It repeats the action at {share(trials)}. An interval spans {THRESHOLD:.0%}."
@@ -167,7 +196,7 @@ def advice(target: Target, asked: int) -> str:
         )
     if site.source in NOT_THE_USERS:
         return NOT_THE_USERS[site.source] + (
-            " Add swaps with --probes FILE." if target.required and site.source != "unknown" else ""
+            " Add swaps with --probes FILE." if target.required and site.source not in ("unknown", "offered") else ""
         )
     if 2 * target.sound < site.episodes:
         return (

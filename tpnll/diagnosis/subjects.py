@@ -1,5 +1,6 @@
 """Who is diagnosed, and on which episodes."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -120,6 +121,12 @@ def run_of(name: str) -> Path | None:
     folder = Path(name).absolute()
     folder = folder.parent if folder in checkpoints(folder.parent) else folder
     return folder if (folder / "run.json").is_file() else None
+
+
+def starting_model(names: Sequence[str]) -> str | None:
+    """The first checkpoint of the first run among these, if it is from before training."""
+    starts = (run / "step-000000" for run in map(run_of, names) if run)
+    return next((os.path.relpath(start) for start in starts if start.is_dir()), None)
 
 
 def find_episodes(names: Sequence[str], data: Paths, reading: Reading, count: int) -> Found:

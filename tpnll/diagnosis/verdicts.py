@@ -13,7 +13,7 @@ MOST_EXCLUDED = 0.2
 LEAST_CONTROL = 0.8
 READS, IGNORES, CANNOT_TELL, UNTESTED = "reads its task", "ignores its task", "cannot tell", "untested"
 SEE_WHY = "See why in samples.jsonl. For replies that were cut off, raise --max-new-tokens."
-OPEN = "user", "derived", "unknown"  # the sources of a site at which the user may have a say
+OPEN = "user", "derived", "offered", "unknown"  # the sources of a site at which the user may have a say
 MOST_NAMED = 8  # sites in a sentence
 
 
@@ -105,6 +105,10 @@ def verdict(found: dict[str, Any]) -> Verdict:
         if reasons[3:]:
             reasons[3:] = [f"The table has {len(reasons) - 3} more."]
         reasons = reasons or [part.reason for part in of_kinds if part.verdict == worst]  # a site says more
+        if reasons and found.get("lost_tools"):
+            reasons.insert(
+                0, f"It has lost tools that the log seldom or never calls: {', '.join(found['lost_tools'])}."
+            )
         if reasons:
             return Verdict(worst, " ".join(reasons))
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from tpnll.episodes import Tools
 from tpnll.perturb import Swap, calls_of, operations, stems, words
 
-Outcome = Literal["followed", "repeated", "other"]
+Outcome = Literal["followed", "repeated", "other", "asked"]
 CallFields = dict[str, Any]  # {"name": ..., "arguments": {...}}
 Parts = defaultdict[tuple[str, str], set[str]]  # the words of each (operation, argument)
 
@@ -113,6 +113,8 @@ def outcome(action: str, recorded: str, swap: Swap, tools: Tools = ()) -> Outcom
         if done & refused:
             return "repeated"
         return "followed" if all(only_looks(call["name"]) for call in calls_of(action)) else "other"
+    if swap.kind == "uncalled":
+        return "repeated" if done & set(swap.fallbacks or old_operations) else _served(action, right)
     if not right:
         return _moved(action, recorded, swap.tool, swap.changed) if swap.tool else None
     if not old_operations:
@@ -126,6 +128,17 @@ def outcome(action: str, recorded: str, swap: Swap, tools: Tools = ()) -> Outcom
     places = [place for place in places if place[1] == swap.changed.partition("[")[0]] or places
     outcomes = {_sided(found[place], old[place], new[place]) if place[0] in done else "other" for place in places}
     return next((worst for worst in ("repeated", "other", "followed") if worst in outcomes), None)
+
+
+def _served(action: str, right: str) -> Outcome:
+    """Whether it calls the asked tool with the values that are known. Their edges may differ: "my room" is "room"."""
+    found, wanted = parts(action), parts(right)
+    has_values = all(
+        found[place] and (found[place] <= value or value <= found[place]) for place, value in wanted.items()
+    )
+    return (
+        "followed" if calls_of(action) and set(operations(right)) <= set(operations(action)) and has_values else "other"
+    )
 
 
 def _counterparts(action: str, recorded: str, right: str) -> str:

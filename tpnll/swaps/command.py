@@ -18,7 +18,10 @@ from tpnll.logs.sources import read_files
 from tpnll.runs import json_line
 from tpnll.swaps.pools import read_pool, replacer
 from tpnll.swaps.probe_files import Swapping, perturbations
-from tpnll.swaps.writer import with_proposals
+from tpnll.swaps.proposals import with_proposals
+from tpnll.swaps.requests import write_requests
+from tpnll.swaps.rules import Rules
+from tpnll.swaps.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,16 @@ def main(settings: Settings) -> None:
 
 def probe_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict[str, Any]]:
     kinds, tasks = settings.wanted_kinds(), read_pool(settings.pool) if settings.pool else episodes
-    made = perturbations(episodes, tasks, [], settings.seed, None, kinds)
+    rules, writer = Rules(episodes), None
     if settings.writer:
         agent = open_agent(settings.writer, settings.writer_url, Prompting(), "writer")
-        writer = Store(agent, cache_folder() / "writer", settings.reuse)
-        made, _ = with_proposals(episodes, made, writer, settings.writer, kinds)
-        writer.finish()
+        writer = Writer(Store(agent, cache_folder() / "writer", settings.reuse), settings.writer)
+    if writer and "uncalled" in kinds:
+        write_requests(rules.uncalled, writer, f"probes {settings.seed}")
+    made = perturbations(episodes, tasks, [], settings.seed, None, kinds, rules)
+    if writer:
+        made, _ = with_proposals(episodes, made, writer, kinds)
+        writer.store.finish()
     for episode, probes in zip(episodes, made, strict=True):
         yield probes.row(episode)
     counts = Counter(swap.kind for probes in made for swap in probes.checked_swaps)

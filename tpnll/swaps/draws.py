@@ -22,13 +22,14 @@ def probe_draws(path: str, episodes: Sequence[Episode], seed: int) -> dict[str, 
     made = perturbations(named, episodes, [], seed, corrections)
     draws = {}
     for episode, one in zip(named, made, strict=True):
-        draws[episode.name] = [_draw(episode, swap) for swap in one.swaps if not swap.is_doubtful]
+        draws[episode.name] = [draw_of(episode, swap) for swap in one.swaps if not swap.is_doubtful]
     return draws
 
 
-def _draw(episode: Episode, swap: Swap) -> Draw:
+def draw_of(episode: Episode, swap: Swap) -> Draw:
     if not swap.edits:
-        return Draw(episode, swap.replacement, swap=swap)
+        draw = Draw(episode, swap.replacement, swap=swap)
+        return draw.narrowed(swap) if swap.kind == "uncalled" else draw  # no objective may push down a shared step
     steps = tuple(dialogues.swapped(episode, swap, step).steps[0] for step in range(len(episode.steps)))
     return Draw(episode, swap.replacement, swap=swap, edited=Episode(episode.name, swap.replacement, steps))
 
@@ -60,7 +61,7 @@ def exercised(draws: Iterable[Draw]) -> list[str]:
             shares.append(f"{len(slots) - SHOWN_SLOTS} more")
         lines.append(f"  {kind:<10}  {count / len(swaps):>4.0%}  {', '.join(shares)}")
     advice = "Add such swaps with --pool, --pairs or --probes."
-    if swaps and not kinds["intent"]:
+    if swaps and not (kinds["intent"] or kinds["uncalled"]):
         changes = "is known to change" if kinds["unknown"] else "changes"
         warn(f"No swap {changes} the operation. Without one, the model may still forget the other verbs. {advice}")
     if swaps and all(swap.changed == "verb" for swap in swaps):

@@ -1,21 +1,23 @@
 """The labels of the relabel objective: a probe's right action, else the run's stored label, else a teacher's."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 from tpnll import ranks
 from tpnll.agents.store import Store
 from tpnll.cli import UserError, digest, masked, printable, say, warn
-from tpnll.episodes import Draw, Episode, Message, Style, ToolCall, agent_turn, step_of, styled
+from tpnll.episodes import Draw, Episode, Message, Style, ToolCall, agent_turn, calling, step_of, styled
 from tpnll.perturb import Swap, calls_of
 from tpnll.runs import json_line, write_whole
 from tpnll.swaps import dialogues, replies
+from tpnll.swaps.actions import schema_of
 from tpnll.swaps.dialogues import with_action, without_thought
 from tpnll.swaps.draws import exercised
+from tpnll.swaps.sequels import continued
 from tpnll.swaps.teacher import misfit, question, reply_with_calls, steps_to_ask, teach
 from tpnll.swaps.trained import read_swaps
 from tpnll.tokens import Source, examples
@@ -28,22 +30,31 @@ STANDS_DOWN = "Understood. I will not go ahead."  # the label of a withdrawn too
 
 
 def labelled(
-    batches: list[list[Draw]], teacher: Store | None, source: Source | None = None, run: Path | None = None
+    batches: list[list[Draw]],
+    teacher: Store | None,
+    source: Source | None = None,
+    run: Path | None = None,
+    goes_on: bool = False,
 ) -> list[list[Draw]]:
-    """Each swap with its label, or with the reason why it has none. The labels that `run` has are not asked again."""
+    """Each swap with its label, or with the reason why it has none. The labels that `run` has are not asked again.
+
+    If the teacher `goes_on`, it also gives the steps after its labels.
+    """
     stored = {_key(row): row for row in read_swaps(run) if row["label"] or row["dropped"]} if run else {}
     found: dict[str, Draw] = {}
     unknown: dict[str, Draw] = {}
     for draw in chain(*batches):
         key = _key(draw.row())
-        if draw.swap and (label := right_reply(draw)):
+        if draw.swap and draw.swap.kind == "uncalled" and right_reply(draw):
+            found[key] = _with_call(draw, draw.swap)
+        elif draw.swap and (label := right_reply(draw)):
             found[key] = draw._replace(only=draw.swap.decisive, label=label)
         elif draw.swap and key in stored:
             found[key] = _recalled(draw, stored[key])
         elif draw.swap:
             unknown[key] = draw._replace(dropped=None if teacher else NO_TEACHER)
     if teacher and unknown:
-        unknown = dict(zip(unknown, teach(list(unknown.values()), teacher), strict=True))
+        unknown = dict(zip(unknown, teach(list(unknown.values()), teacher, goes_on), strict=True))
     found |= unknown
     for key, draw in found.items():
         if draw.swap and not draw.label and _withdraws_a_call(draw.episode, draw.swap):
@@ -75,6 +86,15 @@ def right_reply(draw: Draw) -> Message | None:
     return with_action(without_thought(step.reply), action) or agent_turn(action)
 
 
+def _with_call(draw: Draw, swap: Swap) -> Draw:
+    """The asked tool, with its arguments in the schema's order, up to the first required one that is not known."""
+    (call,), step = calls_of(swap.right_action or ""), draw.episode.steps[swap.decisive or 0]
+    schema, known = schema_of(step.tools, call["name"]), call["arguments"]
+    names = takewhile(lambda name: name in known or name not in schema["required"], schema["properties"] or known)
+    label = calling((call["name"], {name: known[name] for name in names if name in known}))
+    return draw._replace(only=swap.decisive, label=label, label_is_open=not schema["properties"].keys() <= known.keys())
+
+
 def _key(row: dict[str, Any]) -> str:
     return digest(masked([row["digest"], row["replacement"], row["edits"]]))
 
@@ -83,10 +103,14 @@ def _recalled(draw: Draw, row: dict[str, Any]) -> Draw:
     """A draw with the label that its run stored."""
     if not row["label"]:
         return draw._replace(dropped=row["dropped"])
-    functions = [(call["function"], call["id"]) for call in row["label"].get("tool_calls", ())]
-    calls = tuple(ToolCall(function["name"], function["arguments"], number) for function, number in functions)
-    label = agent_turn(row["label"]["content"], calls, draw.episode.steps[row["step"]].reply.action_pattern)
-    return draw._replace(only=row["step"], label=label)
+
+    def reply(plain: dict[str, Any]) -> Message:
+        functions = [(call["function"], call["id"]) for call in plain.get("tool_calls", ())]
+        calls = tuple(ToolCall(function["name"], function["arguments"], number) for function, number in functions)
+        return agent_turn(plain["content"], calls, draw.episode.steps[row["step"]].reply.action_pattern)
+
+    draw = draw._replace(only=row["step"], label=reply(row["label"]), kept=tuple(row["kept"]))
+    return continued(draw, [*map(reply, row["next"])]) if row["next"] else draw
 
 
 def _withdraws_a_call(episode: Episode, swap: Swap) -> bool:
@@ -118,6 +142,9 @@ def _report(draws: Sequence[Draw]) -> None:
         )
     origins = [f"  {count:,} kept: {origin}." for origin, count in Counter(map(_origin, kept)).most_common()]
     say("\n".join([f"Labels: {len(kept):,} of {len(draws):,} distinct swaps have one.", *origins, *lines]))
+    before, after = sum(len(draw.kept) for draw in kept), sum(len(draw.next_replies) for draw in kept)
+    if before:
+        say(f"Around them, {before - after:,} earlier steps stay right, and the teacher gave {after:,} later ones.")
     say("\n".join(["What the labelled swaps change:", *exercised(kept)]))
     kinds, kept_kinds = ({draw.swap.kind for draw in some if draw.swap} for some in (draws, kept))
     if lost := kinds - kept_kinds:
@@ -125,6 +152,8 @@ def _report(draws: Sequence[Draw]) -> None:
 
 
 def _origin(draw: Draw) -> str:
+    if draw.swap and draw.swap.kind == "uncalled":
+        return "an uncalled tool, with " + ("the arguments that are known" if draw.label_is_open else "its arguments")
     if right_reply(draw):
         return "a probe's right action"
     is_stock = draw.label and draw.label.content == STANDS_DOWN
@@ -155,11 +184,11 @@ def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1
     print(printable("\n".join(lines)))
 
 
-def write_chat_file(path: Path, draws: Iterable[Draw], style: Style) -> None:
+def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
     """Each labelled step in OpenAI's fine-tuning format. Weights of 0 keep the earlier replies out of the loss."""
-    lines = []
+    lines, unfinished = [], sum(draw.label_is_open for draw in draws)
     for draw in draws:
-        if draw.label:
+        if draw.label and not draw.label_is_open:
             (step,) = styled(labelled_step(draw), style).steps
             messages = [m.plain() | ({"weight": 0} if m.role == "assistant" else {}) for m in step.prompt]
             record: dict[str, Any] = {"messages": [*messages, step.reply.plain() | {"weight": 1}]}
@@ -170,4 +199,6 @@ def write_chat_file(path: Path, draws: Iterable[Draw], style: Style) -> None:
     say(f"Wrote {len(distinct):,} corrected examples to {path}. Fine-tune on them together with your own episodes.")
     if len(distinct) < len(lines):
         say(f"{len(lines) - len(distinct):,} more were duplicates, with the same prompt and label, and are left out.")
+    if unfinished:
+        say(f"{unfinished:,} calls of uncalled tools lack arguments, and are left out. A --writer can supply those.")
     say("Train on each example's last message alone. docs/fixing.md shows how in TRL, which ignores `weight`.")

@@ -11,7 +11,9 @@ from tpnll.episodes import Episode, actions_until_restated, text_field
 from tpnll.logs.grammars import goal, has_grammar, paraphrase
 from tpnll.logs.records import read_records
 from tpnll.perturb import KINDS, Corruption, Pool, Swap, calls_of, find_copies, same_goal, words
+from tpnll.swaps.actions import action_of
 from tpnll.swaps.dialogues import Dialogue
+from tpnll.swaps.missing import missing_task_swap
 from tpnll.swaps.rules import Rules
 from tpnll.swaps.slots import Slots, held_out_swap, record_of, slot_corruptions, slot_swaps
 
@@ -27,7 +29,7 @@ class Swapping:
     """The swaps."""
 
     kinds: str | tuple[str, ...] = flag(",".join(KINDS), "the kinds of swap to make; may be given again")
-    writer: str | None = flag(None, "a model that proposes swaps, paraphrases and corruptions where rules find none")
+    writer: str | None = flag(None, "a model that writes requests for uncalled tools, and swaps where rules find none")
     writer_url: str | None = flag(None, "the writer's endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
     reuse: bool = flag(False, "use the answers that a remote model gave in an earlier run")
 
@@ -88,7 +90,7 @@ def perturbations(
     everything = list(all_tasks)
     log = [other for other in everything if isinstance(other, Episode)] or list(episodes)
     tasks = [other if isinstance(other, str) else other.task for other in everything]
-    slots, pool = Slots(tasks), Pool(tasks)
+    slots, pool, missing = Slots(tasks), Pool(tasks), Pool(held_out)
     rules = rules or Rules(log)
     made = []
     for episode in progress(episodes, "perturbing", len(episodes)):
@@ -99,7 +101,8 @@ def perturbations(
             swaps, corruptions = slot_swaps(record, slots, key), slot_corruptions(record, key)
             unseen = list(filter(None, [held_out_swap(record, held_out, key)]))
         else:
-            swaps, corruptions, unseen = rules.swaps(episode, seed), perturb.corruptions(episode.task, actions, key), []
+            swaps, corruptions = rules.swaps(episode, seed), perturb.corruptions(episode.task, actions, key)
+            unseen = list(filter(None, [missing_task_swap(episode, missing, key)]))
         if not swaps:  # a neighbour may mean the same, and so gives no verdict
             swaps = [Swap(neighbour) for neighbour in [pool.draw(episode.task, key)] if neighbour]
         changes = Perturbations(
@@ -159,7 +162,7 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
         if kind and kind not in KINDS:
             raise UserError(f'{place}: "kind" is {kind!r}. Give one of {", ".join(KINDS)}.')
         tool, doubt = optional(place, record, "tool"), optional(place, record, "doubt")
-        if tool and tool not in Dialogue(episode).first_steps():
+        if tool and kind != "uncalled" and tool not in Dialogue(episode).first_steps():
             raise UserError(f'{place}: "tool" is {tool!r}, which this episode never calls. Give one that it does.')
         edits = read_edits(place, record.get("edits") or [], episode, kind, decisive)
         is_left_out = edits and record.get("replacement") is None
@@ -177,9 +180,10 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
             record = record | {"right_action": json.dumps(record["right_action"], ensure_ascii=False)}
         changed, right = optional(place, record, "changed") or "unknown", optional(place, record, "right_action")
         knowledge, writer = tuple(quiz) if quiz else None, optional(place, record, "writer")
-        return Swap(
+        found = Swap(
             replacement, changed, decisive, right, checked, knowledge, kind, edits, writer, held_out, tool, doubt
         )
+        return uncalled_swap(place, found, record.get("fallbacks") or []) if kind == "uncalled" else found
 
     def corruption(place: str, record: Any) -> Corruption:
         expect_keys(place, record, [field.name for field in fields(Corruption)])
@@ -206,6 +210,17 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
     for key in ("swap", "held_out_swap"):
         readers[key] = lambda key: None if record[key] is None else swap(f"{place}, {key}", record[key])
     return {key: read(key) for key, read in readers.items() if key in record}
+
+
+def uncalled_swap(place: str, swap: Swap, fallbacks: Any) -> Swap:
+    """It names its tool in `tool`, in `right_action`, or in both."""
+    right = swap.right_action or action_of([{"name": swap.tool, "arguments": {}}])
+    tools = [call["name"] for call in calls_of(right)]
+    if len(tools) != 1 or swap.tool not in (None, tools[0]) or swap.decisive is None:
+        raise UserError(f'{place}: an uncalled swap needs "decisive", and one tool as "tool" or in "right_action".')
+    if not (isinstance(fallbacks, list) and all(isinstance(name, str) for name in fallbacks)):
+        raise UserError(f'{place}: "fallbacks" is {json.dumps(fallbacks)}. Give a list of the names of tools.')
+    return replace(swap, right_action=right, tool=tools[0], fallbacks=tuple(fallbacks))
 
 
 def read_edits(place: str, edits: Any, episode: Episode, kind: str, step: int | None) -> tuple[tuple[str, str], ...]:

@@ -17,6 +17,7 @@ from tpnll.swaps.dialogues import without_thought
 
 Judge = Callable[[str], bool | None]  # from a yes-or-no question to its answer, if one came
 ABOUT_THE_TASK = re.compile(r"clarif|\bmean|\bwhich\b|specify|\btask\b|instruction|\bwhat\b|you (want|like)", re.I)
+ASKS_FOR = re.compile(r"[?？]|\bplease (?:provide|give|tell|specify|confirm|let)\b", re.I)
 OPENING = re.compile(r"^(?:(?:my|your|the) task is(?: to)?|task)\b:?\s*", re.I)
 ASKS = "Does this reply ask the user to clarify the task? Answer yes or no.\n\nTask: {}\n\nReply: {}"
 SAME = "Do these two replies of an assistant do the same thing? Answer yes or no.\n\nReply 1: {}\n\nReply 2: {}"
@@ -112,6 +113,10 @@ def knows_right(swap: Swap) -> bool:
 def outcome(reply: Reply, episode: Episode, swap: Swap, judge: Judge | None) -> Outcome | None:
     """What a reply does at a swap's decisive step. A built-in environment's action is short, and is compared whole."""
     step = episode.steps[swap.decisive or 0]
+    if swap.kind == "uncalled" and (
+        reply.kind == "question" or (reply.kind == "prose" and ASKS_FOR.search(reply.action))
+    ):
+        return "asked"
     if reply.usable and not has_grammar(episode):
         found = actions.outcome(reply.action, step.reply.action, swap, step.tools)
         if found:

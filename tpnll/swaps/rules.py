@@ -16,10 +16,13 @@ from tpnll.swaps.dialogues import Dialogue, changes_prompt
 from tpnll.swaps.donors import Donors
 from tpnll.swaps.intents import Intents
 from tpnll.swaps.log import Log
-from tpnll.swaps.sites import Site, sites_of
+from tpnll.swaps.sites import UNCALLED, Site, sites_of
+from tpnll.swaps.uncalled import Uncalled
 from tpnll.swaps.values import Values
 from tpnll.swaps.variations import Variations
 from tpnll.swaps.withdrawals import Withdrawals
+
+UNCALLED_TOOLS = 2  # that each episode is swapped to
 
 
 class Rules:
@@ -28,6 +31,7 @@ class Rules:
         self.numbers = {episode.name: number for number, episode in enumerate(episodes)}
         self.log = Log([Dialogue(episode) for episode in episodes])
         self.decisions = Decisions(self.log)
+        self.uncalled = Uncalled(episodes)
         self.corrections = Corrections(self.log)
         self.withdrawals = Withdrawals(self.log, self.decisions)
         values = Values(self.log, self.decisions.is_free_talk)
@@ -38,6 +42,7 @@ class Rules:
         number, key = self.numbers[episode.name], chance(seed, episode.task, episode.actions)
         made = [swap for rule in self.rules for swap in rule.swaps(number, key)]
         made += self.corrections.swaps(number, key)
+        made += self.uncalled.swaps(episode, key, UNCALLED_TOOLS)
         found: dict[object, Swap] = {}
         for swap in sorted(made, key=lambda swap: (swap.is_doubtful, KINDS.index(swap.kind))):
             if changes_prompt(episode, swap, swap.decisive or 0):
@@ -46,7 +51,8 @@ class Rules:
         return list(found.values())
 
     def sites(self) -> list[Site]:
-        return sites_of(self.decisions, self.corrections, self.withdrawals)
+        offered = [Site(tool, UNCALLED, "offered", kind="uncalled") for tool in self.uncalled.tools]
+        return sites_of(self.decisions, self.corrections, self.withdrawals) + offered
 
     @cached_property
     def variations(self) -> Variations:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tpnll.episodes import Episode
-from tpnll.perturb import Swap, calls_of
+from tpnll.perturb import Swap, calls_of, operations
 from tpnll.swaps.actions import leaves, only_looks, parts, written
 from tpnll.swaps.corrections import Corrections
 from tpnll.swaps.decisions import CHOICE, Decisions
@@ -16,13 +16,14 @@ from tpnll.swaps.values import first_said
 from tpnll.swaps.withdrawals import Withdrawals
 
 CONFIRMATION = "(confirmation)"  # in the place of an argument's name
-Place = tuple[str, str]  # a tool, and an argument, CHOICE or CONFIRMATION
+UNCALLED = "(uncalled)"
+Place = tuple[str, str]  # a tool, and an argument, CHOICE, CONFIRMATION or UNCALLED
 
 
 class Site(NamedTuple):
     tool: str
     argument: str
-    source: str  # user, derived, earlier call, result, system, constant or unknown
+    source: str  # user, derived, earlier call, result, system, constant, offered or unknown
     episodes: int = 0  # in which it follows the user's words
     kind: str = "value"  # of the swaps that test it
 
@@ -39,6 +40,8 @@ def place_of(swap: Swap, episode: Episode) -> Place | None:
     tools = [call["name"] for call in calls_of(action)]
     if not (swap.tool or tools):
         return None
+    if swap.kind == "uncalled":
+        return swap.tool or operations(swap.right_action or action)[0], UNCALLED
     if swap.kind == "withdrawal":
         return swap.tool or min(tools, key=only_looks), CONFIRMATION
     if swap.tool:

@@ -16,6 +16,7 @@ from tpnll.models import locate_reference
 from tpnll.perturb import Swap, calls_of, is_speech
 from tpnll.swaps import dialogues, replies
 from tpnll.swaps.dialogues import shown_step
+from tpnll.swaps.sequels import continued, keeps_course, next_step
 from tpnll.tokens import Source
 
 # Why a swap has no label
@@ -57,7 +58,7 @@ def question(draw: Draw, step: int, style: Style, swap: Swap | None) -> Question
     return Question(shown_step(draw.episode, swap or Swap(draw.episode.task), step, style))
 
 
-def teach(draws: Sequence[Draw], store: Store) -> list[Draw]:
+def teach(draws: Sequence[Draw], store: Store, goes_on: bool) -> list[Draw]:
     """Label each draw's first step where the teacher acts as recorded under its own task, and not under the swap."""
     teacher = store.agent
     places = [(i, step) for i, draw in enumerate(draws) if draw.swap for step in steps_to_ask(draw, draw.swap)]
@@ -68,8 +69,6 @@ def teach(draws: Sequence[Draw], store: Store) -> list[Draw]:
     doubts |= {(i, step): _doubt(draws[i], step, answer, is_swapped=False) for (i, step), answer in vanilla.items()}
     if failed := [answer["error"] for answer in (*swapped.values(), *vanilla.values()) if answer.get("error")]:
         say(f"{len(failed)} requests to the teacher failed, such as: {failed[0]}")
-    store.finish()
-    teacher.close()
 
     taught = [draw._replace(dropped=REPEATS) for draw in draws]
     for i, step in reversed(places):  # so that the first step with a label wins
@@ -77,7 +76,35 @@ def teach(draws: Sequence[Draw], store: Store) -> list[Draw]:
             taught[i] = draws[i]._replace(only=step, label=_written(swapped[i, step], draws[i].episode.steps[step]))
         elif not taught[i].label and doubts[i, step] != REPEATS:
             taught[i] = draws[i]._replace(dropped=doubts[i, step])
+    for i, draw in enumerate(taught):
+        if draw.label and draw.swap and not draw.swap.checked:
+            taught[i] = draw.keeping(step for step in range(draw.only or 0) if doubts.get((i, step)) == REPEATS)
+    if goes_on and teacher.style.prompt == "chat":  # a window would list the old episode's admissible actions
+        taught = _with_next_steps(taught, store)
+    store.finish()
+    teacher.close()
     return taught
+
+
+def _with_next_steps(draws: list[Draw], store: Store) -> list[Draw]:
+    """Ask for one more step of each labelled episode, until none is left in which the teacher keeps its course."""
+    draws, going = list(draws), list(range(len(draws)))
+    while going:
+        questions = {}
+        for i in going:
+            number = next_step(draws[i])
+            if number is not None:
+                episode = continued(draws[i], draws[i].next_replies).edited or draws[i].episode
+                questions[i, number] = Question(shown_step(episode, Swap(episode.task), number, store.agent.style))
+        going = []
+        for (i, number), answer in _ask(store, questions).items():
+            step = questions[i, number].step
+            if replies.read(answer, step, None).kind == "action":
+                reply = _written(answer, step)
+                if keeps_course(step.reply, reply, draws[i].replacement):
+                    draws[i] = continued(draws[i], [*draws[i].next_replies, reply])
+                    going.append(i)
+    return draws
 
 
 def _ask(store: Store, questions: dict[tuple[int, int], Question]) -> dict[tuple[int, int], Answer]:

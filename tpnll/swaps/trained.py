@@ -20,7 +20,7 @@ def read_swaps(run: Path) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
             row = json.loads(line)
-            yield {name: row[name] for name in FIELDS}
+            yield {name: row[name] for name in FIELDS} | {name: row.get(name, ()) for name in ("kept", "next")}
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} line {number} is damaged. Restore the file from a copy, or delete it.") from error
 

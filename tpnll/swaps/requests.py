@@ -1,0 +1,114 @@
+"""A writer's requests for the uncalled tools, in the manner of the log's own.
+
+It first names a value for each argument, and then writes a request. That varies the requests, and gives their labels.
+A second question, which tool a request asks for, checks each.
+"""
+
+from collections import Counter, defaultdict
+from random import Random
+from typing import Any
+
+from tpnll.cli import say
+from tpnll.perturb import normalized_task, parsed
+from tpnll.swaps.actions import NUMBER, schema_of, written
+from tpnll.swaps.dialogues import mentions
+from tpnll.swaps.uncalled import Choice, Request, Uncalled
+from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer, one_line
+
+EXAMPLES = 4  # of the log's own, before each question
+BATCH = 4  # questions to a tool that have the same examples, which a local model then reads once
+FOR_EACH_TOOL = 32  # distinct requests
+ROUNDS = 2  # in which it tries for those
+CUES = "Request:", "Request, as a question:", "Request, in everyday words:"
+
+
+def write_requests(uncalled: Uncalled, writer: Writer, seed: object) -> None:
+    """Put requests in the place of the tools' descriptions, where some pass."""
+    if not uncalled.choices:
+        return
+    kept: dict[str, dict[str, Request]] = {tool: {} for tool in uncalled.tools}
+    proposed = 0
+    for turn in range(ROUNDS):
+        tools = [tool for tool, found in kept.items() for _ in range(FOR_EACH_TOOL - len(found))]
+        requests = [one for one in drafts(uncalled, writer, tools, f"{seed} {turn}") if one.text]
+        for request, tool in zip(requests, tools_asked_for(uncalled, writer, requests), strict=True):
+            if tool == request.tool:
+                kept[tool].setdefault(normalized_task(request.text), request)
+        proposed += len(tools)
+    requests = [request for found in kept.values() for request in found.values()]
+    say(f"{writer.name} wrote {proposed} requests for the uncalled tools. {len(requests)} were distinct, and passed.")
+    uncalled.take(requests)
+
+
+def drafts(uncalled: Uncalled, writer: Writer, tools: list[str], seed: str) -> list[Request]:
+    """A request for each entry of `tools`, unchecked."""
+    openings = [examples(uncalled, Random(f"{seed} {i}")) for i in range(len(tools) // BATCH + 1)]
+    shown = ["".join(example(uncalled, choice) for choice in choices) for choices in openings]
+    texts = [shown[i % len(shown)] + heading(uncalled, tool) for i, tool in enumerate(tools)]
+    wanted = {tool: arguments_to_write(uncalled, tool) for tool in set(tools)}
+    values: list[dict[str, Any]] = [{} for _ in tools]
+
+    for place in range(max(map(len, wanted.values()), default=0)):
+        asked = {i: wanted[tool][place] for i, tool in enumerate(tools) if wanted[tool][place:]}
+        lines = writer.lines([f"{texts[i]}{name}:" for i, (name, _) in asked.items()], f"{seed} {place}")
+        for (i, (name, about)), line in zip(asked.items(), lines, strict=True):
+            value = typed(line, about, Random(f"{seed} {i} {name}"))
+            if value is not None:
+                values[i][name] = value
+                texts[i] += f"{name}: {written(value)}\n"
+
+    lines = writer.lines([text + CUES[i % len(CUES)] for i, text in enumerate(texts)], seed)
+    requests = []
+    for tool, line, named in zip(tools, lines, values, strict=True):
+        given = {name: value for name, value in named.items() if mentions(line, written(value))}
+        requests.append(Request(tool, line, given, writer.name))
+    return requests
+
+
+def tools_asked_for(uncalled: Uncalled, writer: Writer, requests: list[Request]) -> list[str]:
+    names = sorted({*uncalled.tools, *uncalled.fallbacks} & uncalled.schemas.keys())
+    shown = [(uncalled.description(name), name) for name in names]
+    shown += [(task_of(choice), choice.tool) for choice in examples(uncalled, Random(0))]
+    opening = "".join(f"Request: {text}\nTool: {name}\n\n" for text, name in Random(0).sample(shown, len(shown)))
+    return writer.lines([f"Tools: {', '.join(names)}\n\n{opening}Request: {one.text}\nTool:" for one in requests])
+
+
+def examples(uncalled: Uncalled, rng: Random) -> list[Choice]:
+    """Some of the log's episodes, of as many tools as there are."""
+    by_tool = defaultdict[str, list[Choice]](list)
+    for choice in rng.sample(list(uncalled.choices.values()), min(len(uncalled.choices), 10 * EXAMPLES)):
+        by_tool[choice.tool].append(choice)
+    ranked = sorted(((i, choice) for some in by_tool.values() for i, choice in enumerate(some)), key=lambda one: one[0])
+    return [choice for _, choice in ranked[:EXAMPLES]]
+
+
+def heading(uncalled: Uncalled, tool: str) -> str:
+    return f"Tool: {tool} ({uncalled.description(tool)})\n" if tool in uncalled.schemas else f"Tool: {tool}\n"
+
+
+def example(uncalled: Uncalled, choice: Choice) -> str:
+    values = "".join(f"{name}: {one_line(written(value))}\n" for name, value in choice.asked.items())
+    return f"{heading(uncalled, choice.tool)}{values}{CUES[0]} {task_of(choice)}\n\n"
+
+
+def task_of(choice: Choice) -> str:
+    return one_line(choice.dialogue.task)[:LONGEST_EXAMPLE]
+
+
+def arguments_to_write(uncalled: Uncalled, tool: str) -> list[tuple[str, dict[str, Any]]]:
+    """The required ones, or else the first, short of those that the log's episodes get from elsewhere."""
+    choices = uncalled.choices.values()
+    carried = Counter(name for choice in choices for name in choice.carried.keys() - choice.needed.keys())
+    schema = schema_of((uncalled.schemas[tool],), tool)
+    own = [(name, about) for name, about in schema["properties"].items() if 2 * carried[name] <= len(choices)]
+    return [(name, about) for name, about in own if name in schema["required"]] or own[:1]
+
+
+def typed(line: str, about: dict[str, Any], rng: Random) -> Any:
+    """A written value as its argument takes it, or None."""
+    if isinstance(about.get("enum"), list) and about["enum"]:
+        return rng.choice(about["enum"])
+    if about.get("type") in ("integer", "number") and NUMBER.fullmatch(line):
+        number = float(line)
+        return int(number) if number.is_integer() else number if about["type"] == "number" else None
+    return line if about.get("type", "string") == "string" and line and parsed(line) is None else None

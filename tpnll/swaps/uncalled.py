@@ -1,0 +1,173 @@
+"""Swaps that leave the log: the request becomes one for a tool that is offered, and seldom or never called.
+
+The decisive step is the first at which the log's episodes choose between tools. What they do before that whatever was
+asked, such as a sign-in, stays right.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tpnll.episodes import Episode
+from tpnll.perturb import Swap, chance, stems, substitute
+from tpnll.swaps.actions import action_of, name_words, only_looks, schema_of, written
+from tpnll.swaps.dialogues import Dialogue, mentions, sentences
+from tpnll.swaps.log import NO_VALUES
+
+FEW = 5  # episodes. A tool is uncalled if at least so many offer it, and fewer call it.
+SELDOM = 0.05  # of those that offer it
+NEARLY_ALL = 0.9
+CLOSING = {"finish", "submit", "done", "respond", "reply", "answer", "complete", "end", "stop", "terminate"}
+
+
+class Request(NamedTuple):
+    """What a user might say to ask for a tool."""
+
+    tool: str
+    text: str
+    values: dict[str, Any]  # the arguments that the text is known to give
+    writer: str | None = None  # without one, it is the tool's description
+
+
+class Choice(NamedTuple):
+    """Where an episode first calls a tool because of what was asked."""
+
+    dialogue: Dialogue
+    step: int
+    tool: str
+    asked: dict[str, Any]  # the call's arguments that come from the task
+    carried: dict[str, Any]  # arguments that hold for any request, such as the user's id
+    needed: dict[str, Any]  # those of them that the earlier calls took from the task
+
+
+class Uncalled:
+    def __init__(self, episodes: Iterable[Episode]) -> None:
+        dialogues = {episode.name: Dialogue(episode) for episode in episodes if episode.steps[0].tools}
+        self.names = set(dialogues)
+        self.schemas: dict[str, dict[str, Any]] = {}
+        offers, sequences = Counter[str](), []
+        for dialogue in dialogues.values():
+            offered = {tool["function"]["name"]: tool for tool in dialogue.tools}
+            self.schemas |= offered
+            offers.update(offered.keys())
+            sequences.append([call["name"] for calls in dialogue.calls for call in calls])
+        uses = Counter(name for names in sequences for name in set(names))
+
+        self.general = general_tools(list(filter(None, sequences)))
+        self.tools = sorted(name for name, n in offers.items() if n >= FEW and uses[name] < min(FEW, SELDOM * n))
+        self.fallbacks = sorted(uses.keys() - self.general - set(self.tools))
+        choices = {name: self.choice_in(dialogue) for name, dialogue in dialogues.items()} if self.tools else {}
+        self.choices = {name: choice for name, choice in choices.items() if choice}
+        self.requests = {tool: [Request(tool, self.description(tool), {})] for tool in self.tools}
+
+    def take(self, requests: list[Request]) -> None:
+        """Use these in the place of their tools' descriptions."""
+        for tool in self.tools:
+            self.requests[tool] = [request for request in requests if request.tool == tool] or self.requests[tool]
+
+    def description(self, tool: str) -> str:
+        """Its first sentence, or else its name as a sentence."""
+        text = str(self.schemas[tool]["function"].get("description") or "")
+        return next(iter(sentences(text)), " ".join(name_words(tool)).capitalize() + ".").strip()
+
+    def choice_in(self, dialogue: Dialogue) -> Choice | None:
+        """None unless the task alone decides it, so that no other turn contradicts a new request."""
+        steps = (i for i, calls in enumerate(dialogue.calls) if any(call["name"] not in self.general for call in calls))
+        step = next(steps, None)
+        if step is None or len({call["name"] for call in dialogue.calls[step]}) > 1:
+            return None
+        call = dialogue.calls[step][0]
+        earlier = {k: v for calls in dialogue.calls[:step] for one in calls for k, v in one["arguments"].items()}
+        needed = {name: value for name, value in earlier.items() if mentions(dialogue.task, written(value))}
+        own = {name: value for name, value in call["arguments"].items() if value not in earlier.values()}
+        asked = {name: value for name, value in own.items() if mentions(dialogue.task, written(value))}
+        context = "\n".join([dialogue.system, *dialogue.results(step)])
+        given = {name: value for name, value in own.items() if name not in asked and mentions(context, written(value))}
+        shared = {name: value for name, value in call["arguments"].items() if name not in own}
+        choice = Choice(dialogue, step, call["name"], asked, earlier | shared | given, needed)
+
+        for i in range(step + 1):
+            signs_in = [written(value) for one in dialogue.calls[i] for value in one["arguments"].values() if i < step]
+            if not all(any(mentions(turn, value) for value in signs_in) for turn in dialogue.said[i]):
+                return None
+        talk = [*dialogue.turns(step)[1:], *(dialogue.actions[i] for i in range(step) if dialogue.speaks[i])]
+        if any(names_the_request(text, choice) for text in talk):
+            return None
+        return choice if not talk or names_the_request(dialogue.task, choice) else None
+
+    def swaps(self, episode: Episode, seed: object, count: int = 1) -> list[Swap]:
+        """For up to `count` different tools."""
+        is_new = self.tools and episode.name not in self.names  # such as one for validation
+        choice = self.choice_in(Dialogue(episode)) if is_new else self.choices.get(episode.name)
+        if not choice:
+            return []
+        offered = {tool["function"]["name"] for tool in choice.dialogue.tools}
+        called = choice.dialogue.first_steps()
+        tools = [tool for tool in self.tools if tool in offered and tool not in called]
+        tools = [tool for tool in tools if choice.tool in self.fallbacks and not may_prepare(choice.tool, tool)]
+        swaps = []
+        for tool in sorted(tools, key=lambda tool: chance(seed, tool))[:count]:
+            request = self.requests[tool][chance(seed, tool, "request") % len(self.requests[tool])]
+            swaps.append(self.swap(choice, request))
+        return swaps
+
+    def swap(self, choice: Choice, request: Request) -> Swap:
+        known = choice.carried | request.values | choice.needed
+        takes = schema_of(choice.dialogue.tools, request.tool)["properties"]
+        right = action_of([{"name": request.tool, "arguments": {name: known[name] for name in takes if name in known}}])
+        return Swap(
+            with_needed_values(request, choice),
+            "tool",
+            choice.step,
+            right,
+            checked=True,
+            kind="uncalled",
+            writer=request.writer,
+            tool=request.tool,
+            fallbacks=tuple(tool for tool in self.fallbacks if not may_prepare(tool, request.tool)),
+        )
+
+
+def general_tools(sequences: list[list[str]]) -> set[str]:
+    """Those that serve any request: they close an episode, or lead to several others, or open nearly all episodes."""
+    lasts = Counter(names[-1] for names in sequences)
+    closing = {name for name, n in lasts.items() if n >= NEARLY_ALL * len(sequences) and CLOSING & {*name_words(name)}}
+    uses, leads_to = Counter[str](), defaultdict[str, Counter[str]](Counter)
+    for names in filter(None, ([name for name in names if name not in closing] for names in sequences)):
+        uses.update(set(names))
+        for name in set(names) - {names[-1]}:
+            leads_to[name][names[-1]] += 1
+
+    general = set(closing)
+    for name, goals in leads_to.items():
+        has_several = sum(count > 1 for count in goals.values()) > 1
+        if 2 * goals.total() > uses[name] and (has_several or uses[name] >= NEARLY_ALL * len(sequences)):
+            general.add(name)
+    return general
+
+
+def telling_words(tool: str) -> set[str]:
+    return stems(" ".join(word for word in name_words(tool) if word not in NO_VALUES))
+
+
+def may_prepare(tool: str, asked: str) -> bool:
+    """It is fair to call get_order when asked for refund_order."""
+    return only_looks(tool) and bool(telling_words(tool) & telling_words(" ".join(name_words(asked)[1:])))
+
+
+def names_the_request(text: str, choice: Choice) -> bool:
+    has_value = any(mentions(text, written(value)) for value in choice.asked.values())
+    return has_value or bool(telling_words(choice.tool) & stems(text))
+
+
+def with_needed_values(request: Request, choice: Choice) -> str:
+    """The request with what the earlier calls took from the old one, in the user's own sentences where possible."""
+    text = request.text
+    for name in choice.needed.keys() & request.values.keys():
+        text = substitute(text, written(request.values[name]), written(choice.needed[name]))
+    own = [sentence for sentence in sentences(choice.dialogue.task) if not names_the_request(sentence, choice)]
+    if own != sentences(choice.dialogue.task):  # else we cannot tell which of them is the request
+        lacking = [written(value) for value in choice.needed.values() if not mentions(text, written(value))]
+        text = " ".join([*(sentence for sentence in own if any(mentions(sentence, one) for one in lacking)), text])
+    rest = [f"{name}: {written(value)}" for name, value in choice.needed.items() if not mentions(text, written(value))]
+    return f"{text} ({', '.join(rest)})" if rest else text
