@@ -74,7 +74,10 @@ class Method:
         "edit", "edit distance; the same with no shortlist for long tasks; chance; or one slot changed"
     )
     uncalled: float | None = flag(
-        None, "the share of swaps that ask for an uncalled tool (default: 0.5; 0 with a file of swaps)", low=0, high=1
+        None,
+        "the share of swaps that ask for an uncalled tool (default: 1 for relabel, else 0.5; 0 with a file)",
+        low=0,
+        high=1,
     )
     writer: str | None = flag(None, "the model that writes those requests (default: --model)")
     writer_url: str | None = flag(None, "its endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")

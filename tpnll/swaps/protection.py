@@ -18,7 +18,6 @@ from tpnll.swaps.uncalled import Request, Uncalled
 from tpnll.swaps.writer import Writer
 from tpnll.tokens import Source
 
-DEFAULT_SHARE = 0.5
 DRY_UPDATES = 200  # whose swaps a dry run counts
 
 
@@ -26,7 +25,9 @@ def share_of(flags: Any) -> float:
     """A file of swaps says where they all come from, unless --uncalled is given too."""
     if flags.uncalled is not None:
         return flags.uncalled
-    return 0.0 if flags.pool or flags.pairs or flags.probes else DEFAULT_SHARE
+    if flags.pool or flags.pairs or flags.probes:
+        return 0.0
+    return 1.0 if flags.objective == "relabel" else 0.5  # a swap within the log needs a teacher that can do its tasks
 
 
 def draws_uncalled(episodes: Sequence[Episode], flags: Any) -> bool:
