@@ -2,26 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 DEMONSTRATIONS := tpnll/envs/demonstrations.jsonl.gz
-KITCHEN := examples/kitchen
 DEMO ?= demo
 SEED ?= 0
-TRAIN = $(BIN)/python train_sft.py --seed $(SEED) --save-every 100 --resume
-NARROW = $(TRAIN) --model $(DEMO)/generalist --data $(KITCHEN)/heat.jsonl.gz --max-steps 20
+TRAIN = $(BIN)/python train_sft.py --model ibm-granite/granite-4.0-350m --data $(DEMO)/log.jsonl --seed $(SEED) \
+	--batch-size 3 --max-steps 10 --save-every 10 --resume
 RECORD = ALFWORLD_DATA= $(BIN)/python play.py --policy expert --workers 1
 
 .PHONY: demo test lint data
 
-# A generalist learns five kinds of task. Tuned on heating alone it stops reading the verb, unless relabel keeps that.
+# A model is tuned on a log that calls two of its six tools. It loses the other four, unless relabel keeps them.
 demo: .venv/requirements.txt
-	$(TRAIN) --lam 0 --data $(DEMONSTRATIONS) --data $(KITCHEN)/heat.jsonl.gz --data $(KITCHEN)/cool.jsonl.gz:2 \
-		--out $(DEMO)/generalist
-	$(NARROW) --lam 0 --out $(DEMO)/sft
-	$(NARROW) --objective relabel --pool tpnll/envs/held_out_tasks.txt --neighbours 1 --out $(DEMO)/relabel
-	$(BIN)/python diagnose.py $(DEMO)/sft/step-000020 $(DEMO)/relabel/step-000020 --limit 36 --out $(DEMO)/diagnosis \
-		--data $(KITCHEN)/heat_in_new_rooms.jsonl.gz --data $(KITCHEN)/cool.jsonl.gz
+	$(BIN)/python examples/bank.py $(DEMO)
+	$(TRAIN) --lam 0 --out $(DEMO)/sft
+	$(TRAIN) --objective relabel --out $(DEMO)/relabel
+	$(BIN)/python diagnose.py $(DEMO)/sft $(DEMO)/relabel --replay $(DEMO)/test.jsonl --verdict-only --kinds uncalled \
+		--limit 20 --out $(DEMO)/diagnosis
 	@printf '\nNext, after `source .venv/bin/activate`:\n'
-	@echo '  python train_sft.py --data YOUR_EPISODES.jsonl --dry-run                          # see what it would learn'
-	@echo '  pip install ".[alfworld]" && python play.py --policy $(DEMO)/relabel --split ood     # let it play'
+	@echo '  python train_sft.py --data YOUR_EPISODES.jsonl --dry-run    # see what it would learn'
 	@printf '\nThe report: %s\n' "$(abspath $(DEMO))/diagnosis/report.html"
 
 test: .venv/requirements-dev.txt
@@ -32,13 +29,10 @@ lint: .venv/requirements-dev.txt
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy tpnll experiments examples
 
-# Remake the built-in demonstrations, the demo's episodes and the held-out wordings, from generated games.
+# Remake the built-in demonstrations and the held-out wordings, from generated games.
 data: .venv/requirements-dev.txt
-	rm -f $(DEMONSTRATIONS) $(KITCHEN)/*.jsonl.gz
+	rm -f $(DEMONSTRATIONS)
 	$(RECORD) --split train --episodes 100 --out $(DEMONSTRATIONS)
-	$(RECORD) --split train --kind heat --episodes 15 --out $(KITCHEN)/heat.jsonl.gz
-	$(RECORD) --split ood --kind cool --episodes 25 --out $(KITCHEN)/cool.jsonl.gz
-	$(RECORD) --split test --kind heat --episodes 75 --out $(KITCHEN)/heat_in_new_rooms.jsonl.gz
 	ALFWORLD_DATA= $(BIN)/python play.py --split ood --list-tasks > tpnll/envs/held_out_tasks.txt
 
 # Without a GPU, take torch's CPU build if it is on offer: the default one brings several GB of CUDA.

@@ -59,18 +59,19 @@ def naive(model, objective, swaps, lam):
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         return naive_nll(network, tokenizer.encode(prompt), tokenizer.encode(f"{reply}<|im_end|>"))
 
-    tokens, terms = [], []
+    tokens, terms, kept = [], [], []
     for number, record in enumerate(RECORDS):
         messages = record["messages"][:-1]
         tokens += [nll(messages[:i], m["content"]) for i, m in enumerate(messages) if m["role"] == "assistant"]
         if number in swaps:
             room = messages[1]["content"].partition("is to: ")[0]
             swapped = [messages[0], {"role": "user", "content": f"{room}is to: {swaps[number]}"}, *messages[2:-1]]
+            kept += [nll(swapped[:i], m["content"]).mean() for i, m in enumerate(swapped) if m["role"] == "assistant"]
             if objective == "margin":
                 terms.append((-nll(swapped, messages[-1]["content"]).mean().log()).clamp(min=0))
             else:
                 terms.append(nll(swapped, f"<action>{FRIDGE}</action>").mean())
-    loss = torch.cat(tokens).mean() + lam * torch.stack(terms).mean()
+    loss = torch.cat(tokens).mean() + lam * (torch.stack(terms).mean() + torch.stack(kept).mean())
     loss.backward()
     weights = sorted(network.parameters(), key=lambda weight: weight.ndim <= 1)
     return loss.item(), [term.item() for term in terms], torch.cat([weight.grad.flatten() for weight in weights])
@@ -112,7 +113,7 @@ def test_the_margin_redraws_until_a_swap_has_a_decisive_step_and_ends_the_branch
     plan, source = train_sft.plan_run(settings), models.locate(model, settings)
     for draw in (draw for batch in plan.order for draw in plan.draw_swaps(batch)):
         step = {"object": 1, "verb": 2, "place": 4}[draw.swap.changed]
-        assert [one.step for one in examples(draw, source, "reply") if one.swapped] == [step]
+        assert [one.step for one in examples(draw, source, "reply") if one.swapped and not one.is_kept] == [step]
     Path("far.txt").write_text("look at book under the desklamp.")
     with pytest.raises(UserError, match="with a decisive step"):
         sft(f"--model {model} --data {data} --objective margin --pool far.txt")
@@ -148,6 +149,10 @@ def test_a_label_is_the_teachers_first_changed_reply_and_is_asked_once(model, tm
         old, new = (scripted.plan(*GOALS[row[task]]) for task in ("task", "replacement"))
         step = next(i for i in range(6) if old[i] != new[i])
         assert (row["step"], row["label"]["content"]) == (step, f"<action> {new[step].upper()} </action>")
+        assert row.get("kept", [])[:step] == [] or row["kept"][0] > step  # the thoughts before it name the old task
+        assert [reply["content"] for reply in row["next"]] == [
+            f"<action> {action.upper()} </action>" for action in new[step + 1 :]
+        ]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +201,7 @@ def test_a_right_action_that_is_a_tool_call_trains_as_one(tmp_path):
     source, plan = models.locate(model, settings), train_sft.plan_run(settings)
     ((draw,),) = labels.labelled([plan.draw_swaps([(plan.episodes[0], "0")])], None, source)
     first, second = examples(draw, source, "reply")
-    assert not first.swapped and "Rome" in source.template.decode(second.swapped)
+    assert first.is_kept and first.label == first.reply and "Rome" in source.template.decode(second.swapped)
     assert source.template.decode(second.label) == source.template.decode(second.reply).replace("Ashford", "Rome")
 
 

@@ -18,7 +18,7 @@ from tpnll.cli import UserError, parse
 from tpnll.episodes import Episode, Message, Span, Step, agent_turn
 from tpnll.logs.trajectories import read_episodes
 from tpnll.perturb import Swap, operations
-from tpnll.swaps import writer
+from tpnll.swaps import proposals
 from tpnll.swaps.actions import action_of, outcome
 from tpnll.swaps.dialogues import swapped
 from tpnll.swaps.probe_files import perturbations, read_corrections
@@ -280,57 +280,60 @@ def test_no_control_character_is_printed_raw(tmp_path, monkeypatch, capfd):
 
 
 TASK = "The tests of the parser module fail, so please run them and do not stop at the first error."
-RUN = {"name": "bash", "arguments": {"command": "pytest tests/test_lexer.py"}}
-GOOD = {"kind": "value", "old": "parser", "new": "lexer", "step": 1, "right_action": RUN}
-BAD = {
-    "not the JSON": "Change the parser.",
-    "kind was not asked": GOOD | {"kind": "style"},
-    "step does not exist": GOOD | {"step": 7},
-    "does not say the old words": GOOD | {"old": "compiler"},
-    "are the old ones": GOOD | {"new": "Parser"},
-    "not in the agent's format": GOOD | {"right_action": "pytest tests/test_lexer.py"},
-    "not offered": GOOD | {"right_action": RUN | {"name": "shell"}},
-    "is the recorded one": GOOD | {"right_action": RUN | {"arguments": {"command": "pytest tests/test_parser.py"}}},
-    "earlier action has used": GOOD | {"old": "tests", "new": "docs"},
-    "does not have the new value": GOOD | {"new": "printer"},
-    "yes just before a call": GOOD | {"kind": "withdrawal", "new": "no"},
-}
-TEXTS_OF_WRITER = {
-    "Rewrite": [
-        "Run the parser module's failing tests, and do not halt at the first error.",
-        "Run the parser module's failing tests, and halt at the first error.",
-    ],
-    "Quote": ["parser", "kitchen"],
-}
+LEXER = TASK.replace("parser", "lexer")
+TURNS = (
+    call("bash", command="ls tests"),
+    ["test_lexer.py test_parser.py"],
+    call("bash", command="pytest tests/test_parser.py"),
+)
+
+
+def run(command, tool="bash"):
+    return calls((tool, {"command": command}))
 
 
 @pytest.mark.parametrize(
-    ("text", "reason"),
+    ("kind", "new", "action", "reason"),
     [
-        ("Please cancel order A12 for Ann today.", "own words"),
-        ("The request in other words: drop order A12 for Ann today.", "repeats the instruction"),
-        ("Drop the order A13 for Ann, today please.", "loses or adds a value"),
-        ("A12.", "much shorter"),
+        ("value", TASK.upper(), "", "no new words"),
+        ("value", f"Hello. {LEXER}", "", "more than a value"),
+        ("value", LEXER, "pytest tests/test_lexer.py", "not in the agent's format"),
+        ("value", LEXER, run("pytest tests/test_lexer.py", "shell"), "not offered"),
+        ("value", LEXER, run("pytest tests/test_parser.py"), "is the recorded one"),
+        ("value", TASK.replace("tests", "docs"), run("pytest docs"), "earlier action has used"),
+        ("value", LEXER, run("pytest tests/test_printer.py"), "does not have the new value"),
+        ("intent", LEXER, run("pytest tests/test_lexer.py"), "another kind"),
+        ("withdrawal", "No, stop.", "", "yes just before a call"),
+        ("paraphrase", f"{TASK} Thanks.", "", "own words"),
+        ("paraphrase", "Run parser tests.", "", "much shorter"),
+        ("paraphrase", "Run the parser module's 3 failing tests, and do not halt at an error.", "", "adds a value"),
+        ("paraphrase", "Run the parser module's failing tests, and halt at the first error.", "", "a negation"),
+        ("paraphrase", "Show the parser module's failing tests, and do not halt at one.", run("cat"), "another action"),
+        ("corruption", "kitchen", "", "does not quote"),
     ],
 )
-def test_a_paraphrase_must_say_the_same_in_other_words(probed, text, reason):
-    (episode,), (changes,) = probed([chat("Please cancel order A12 for Ann today.", call("cancel", id="A12"))])
-    with pytest.raises(writer.Dropped, match=reason):
-        writer.add_paraphrase(episode, changes, text, "scribe")
+def test_an_unsound_proposal_is_dropped(probed, kind, new, action, reason):
+    (episode,), (changes,) = probed(
+        [chat(TASK, *TURNS) | {"tools": [{"type": "function", "function": {"name": "bash"}}]}]
+    )
+    add = getattr(proposals, f"add_{kind}", proposals.add_swap)
+    with pytest.raises(proposals.Dropped, match=reason):
+        add(episode, changes, proposals.Proposal(0, kind, 1, TASK, new, action), "scribe")
 
 
 def test_a_writers_proposals_are_checked_counted_and_asked_for_once(tmp_path, monkeypatch, capfd):
     def write(messages, tools):
-        text = messages[0]["content"]
-        if text.split()[0] in TEXTS_OF_WRITER:
-            return TEXTS_OF_WRITER[text.split()[0]]["again" in text]
-        return "I cannot." if "again" in text else f"Here:\n```json\n{json.dumps([*BAD.values(), GOOD])}\n```"
+        *_, said, wanted = messages[-1]["content"].splitlines()
+        if wanted == "Action:":
+            return run(f"pytest tests/test_{'lexer' if 'lexer' in said else 'parser'}.py")
+        answers = {
+            "With another value:": f'"{LEXER}"',
+            "The same in other words:": paraphrase,
+            "Its key words:": "parser",
+        }
+        return "I cannot." if "again" in said else f"{wanted} {answers.get(wanted, TASK)}\nAnd more."
 
-    turns = (
-        call("bash", command="ls tests"),
-        ["test_lexer.py test_parser.py"],
-        call("bash", command="pytest tests/test_parser.py"),
-    )
+    turns, paraphrase = TURNS, "Run the parser module's failing tests, and do not halt at the first error."
     tools = [{"type": "function", "function": {"name": "bash", "parameters": {"type": "object"}}}]
     log = [chat(task, *turns) | {"tools": tools} for task in (TASK, TASK.replace("fail", "fail again"))]
     data, agent = write_records(tmp_path / "log.jsonl", log), tmp_path / "agent.py"
@@ -339,17 +342,18 @@ def test_a_writers_proposals_are_checked_counted_and_asked_for_once(tmp_path, mo
     with endpoint(write) as (url, requests):
         flags = "--writer", "scribe", "--writer-url", url
         printed = perturb_command(monkeypatch, capfd, data, "--probes", *flags)
-        assert len(requests) == 6 and set(re.findall(r"key-of-the-(\w+)", str(requests))) == {"writer"}
-        assert "proposed 13 swaps, and 1 passed" in printed.err and all(reason in printed.err for reason in BAD)
+        once = len(requests)
+        assert once == 16 and set(re.findall(r"key-of-the-(\w+)", str(requests))) == {"writer"}
+        assert "proposed 6 swaps, and 1 passed" in printed.err and "2 dropped: it has no new words" in printed.err
         kept, dropped = map(json.loads, printed.out.splitlines())
-        assert [(s["replacement"], s["writer"]) for s in kept["swaps"]] == [(TASK.replace("parser", "lexer"), "scribe")]
-        assert (kept["paraphrase"], kept["corruptions"][0]["step"]) == (TEXTS_OF_WRITER["Rewrite"][0], 1)
+        assert [(s["replacement"], s["writer"]) for s in kept["swaps"]] == [(LEXER, "scribe")]
+        assert (kept["paraphrase"], kept["corruptions"][0]["step"]) == (paraphrase, 1)
         assert [swap["checked"] for swap in dropped["swaps"]] == [False]  # only its neighbour
         assert (dropped["corruptions"], dropped["paraphrase_writer"]) == ([], None)
 
         agent.write_text(f"def reply(messages, tools):\n    return {turns[2]!r}")
         (tmp_path / "probes.jsonl").write_text(printed.out)
-        for more, asked in (["--probes", str(tmp_path / "probes.jsonl")], 6), (["--dry-run"], 6), ([], 12):
+        for more, asked in (["--probes", str(tmp_path / "probes.jsonl")], once), (["--dry-run"], once), ([], 2 * once):
             diagnose.main(
                 parse(
                     diagnose.Settings,
@@ -358,6 +362,6 @@ def test_a_writers_proposals_are_checked_counted_and_asked_for_once(tmp_path, mo
                 )
             )
             assert len(requests) == asked
-    for folder in (tmp_path / "6", tmp_path / "12"):
+    for folder in (tmp_path / str(once), tmp_path / str(2 * once)):
         assert "Swap written by scribe" in (folder / "report.html").read_text()
     assert json.loads((folder / "report.json").read_text())["writer"]["swaps"]["kept"] == 1

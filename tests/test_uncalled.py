@@ -1,0 +1,295 @@
+"""Swaps that leave the log: tools that it never calls, and tasks that it lacks."""
+
+import json
+import re
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT
+from jobs import assert_identical, before, keep_gradients, launch, lines, send, succeed
+from safetensors.torch import load_file
+from scripted import call, endpoint
+from test_objectives import in_own_folder, rows, sft  # noqa: F401
+from test_sites import CANNOT_TELL, IGNORES, READS, gated, no_plots  # noqa: F401
+from test_swaps import chat
+from tiny import naive_nll, relative, write_records
+from tooled import parsed_arguments, save_tooled
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tpnll.diagnosis.site_verdicts import lost_tools
+from tpnll.logs.trajectories import read_episodes
+from tpnll.parallel import Model
+from tpnll.swaps.uncalled import Uncalled
+
+schema = runpy.run_path(ROOT / "examples/bank.py")["schema"]
+TOOLS = [
+    schema("sign_in", "Sign in."),
+    schema("water_bed", "Water a bed.", "token", "bed"),
+    schema("sow_seeds", "Sow seeds.", "token", "plant"),
+    schema("open_vent", "Open a vent. It stays open for an hour.", "token", "vent"),
+    schema("mow_lawn", "Mow the lawn.", "token"),
+]
+AGENT = """
+import json, re
+def reply(messages, tools):
+    task = next(message["content"] for message in messages if message["role"] == "user")
+    results = [message["content"] for message in messages if message["role"] == "tool"]
+    def call(name, **arguments):
+        return {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    if results[1:]:
+        return "Done."
+    last, is_logged = task.rstrip(".").split()[-1], re.search("[Ww]ater|[Ss]ow", task)
+    asked = "mow_lawn" if "Mow" in task else "open_vent"
+    if not results and (is_logged or SIGNS_IN):
+        return call("sign_in")
+    token = json.loads(results[0])["token"] if results else "none"
+    if "ater" in task:
+        return call("water_bed", token=token, bed=last)
+    if is_logged:
+        return call("sow_seeds", token=token, plant=last)
+    return OTHERWISE
+"""
+SERVES = 'call(asked, token=token, **({"vent": "roof"} if asked == "open_vent" else {}))'
+
+
+def garden_log(count=40):
+    records = []
+    for number in range(count):
+        tool, argument, verb = [("water_bed", "bed", "Water the bed"), ("sow_seeds", "plant", "Sow some")][number % 2]
+        value, token = f"{argument[0]}{number + 10}", f"t{7 * number + 100}"
+        turns = call("sign_in"), [{"token": token}], call(tool, token=token, **{argument: value}), ["ok"], "Done."
+        records.append(chat(f"{verb} {value}.", *turns) | {"tools": TOOLS, "task": f"{verb} {value}."})
+    return records
+
+
+def agent(otherwise, signs_in=True):
+    return AGENT.replace("OTHERWISE", otherwise).replace("SIGNS_IN", str(signs_in))
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict", "lost"),
+    [
+        (agent(SERVES), READS, []),
+        (agent('call("water_bed", token=token, bed=last)'), IGNORES, ["mow_lawn", "open_vent"]),
+        (agent(f'{SERVES} if "Mow" in task else call("sow_seeds", token=token, plant=last)'), IGNORES, ["open_vent"]),
+        (agent('"Which one do you mean?"'), READS, []),
+        (agent('"Done."'), CANNOT_TELL, []),
+        (agent(SERVES, signs_in=False), CANNOT_TELL, []),
+    ],
+    ids=["serves", "falls back", "falls back on one", "asks", "only talks", "skips the sign-in"],
+)
+def test_scripted_agents(tmp_path, source, verdict, lost):
+    entry = gated(tmp_path, source, garden_log())
+    assert (entry["verdict"], entry["lost_tools"]) == (verdict, lost)
+    assert all(tool in entry["reason"].partition(".")[0] for tool in lost)
+
+
+def test_a_baseline_asks_the_same_uncalled_swaps(tmp_path):
+    gated(tmp_path, agent(SERVES), garden_log())
+    (tmp_path / "out").rename(tmp_path / "old")
+    source = agent('call("sow_seeds", token=token, plant=last)')
+    entry = gated(tmp_path, source, garden_log(), "--baseline", tmp_path / "old")
+    assert entry["by"]["kind"]["uncalled"]["decisive_consistency"]["value"] == 1
+
+
+def test_a_replayed_episode_is_won_only_if_every_action_is_the_recorded_one(tmp_path):
+    def episode(task, name, **arguments):
+        turns = call("sign_in"), [{"token": "t1"}], call(name, token="t1", **arguments), ["ok"], "That is done."
+        return chat(task, *turns) | {"tools": TOOLS, "task": task}
+
+    test = [episode("Sow some peas.", "sow_seeds", plant="peas"), episode("Mow it.", "mow_lawn")]
+    test += [episode(f"Open the {vent} vent.", "open_vent", vent=vent) for vent in ("roof", "side", "door")]
+    replay = write_records(tmp_path / "test.jsonl", test)
+    for signs_in, others in (True, 0.5), (False, 0):
+        won = gated(tmp_path, agent(SERVES, signs_in), garden_log(6), "--replay", replay)["won"]
+        assert [(group["value"], group["n"]) for group in won.values()] == [(1, 1), (others, 4)]
+
+
+@pytest.mark.parametrize(
+    ("now", "start", "expected"),
+    [
+        ((READS, 0.1), (READS, 0.9), CANNOT_TELL),  # it now asks where its starting model acted
+        ((IGNORES, 0.1), (READS, 0.4), IGNORES),
+        ((IGNORES, 0.1), (IGNORES, 0.2), None),
+        ((READS, 0.45), (READS, 0.55), None),
+    ],
+)
+def test_a_tool_is_lost_only_if_the_starting_model_had_it(now, start, expected):
+    site, first = ({"tool": "mow", "verdict": v, "used": {"value": u, "n": 20}, "why": ""} for v, u in (now, start))
+    assert lost_tools([site], [first]) == ["mow"] * bool(expected)
+    assert site["verdict"] == (expected or now[0])
+
+
+def uncalled_swaps(folder, make):
+    tools = [schema(name, f"{name}.", "order") for name in ("get_order", "cancel_order", "return_order", "track_order")]
+    records = [make(f"A{100 + n}", ["cancel", "return"][n % 2]) | {"tools": tools} for n in range(10)]
+    records = [record | {"task": record["messages"][0]["content"]} for record in records]
+    episodes = read_episodes(write_records(folder / "log.jsonl", records))
+    return Uncalled(episodes).swaps(episodes[0], 0)
+
+
+def test_what_the_shared_steps_took_from_the_task_stays_in_the_request(tmp_path):
+    def episode(order, verb):
+        turns = call("get_order", order=order), ["found"], call(f"{verb}_order", order=order)
+        return chat(f"This is about {order}. Please {verb} it.", *turns)
+
+    (swap,) = uncalled_swaps(tmp_path, episode)
+    assert (swap.replacement, swap.decisive) == ("This is about A100. track_order.", 1)
+    assert json.loads(swap.right_action) == {"name": "track_order", "arguments": {"order": "A100"}}
+    assert swap.fallbacks == ("cancel_order", "return_order")
+
+
+@pytest.mark.parametrize(
+    "episode",
+    [
+        lambda order, verb: chat(
+            "Hello there.", "What can I do?", f"{verb} {order}", call(f"{verb}_order", order=order)
+        ),
+        lambda order, verb: chat(f"{verb} {order}", f"Shall I {verb} it?", "Yes.", call(f"{verb}_order", order=order)),
+        lambda order, verb: chat(f"Where is {order}?", call("get_order", order=order)),
+    ],
+    ids=["the request comes later", "the agent has repeated it", "a look-up is a fair first step"],
+)
+def test_there_is_no_swap_where_the_recorded_call_may_stay_right(tmp_path, episode):
+    assert uncalled_swaps(tmp_path, episode) == []
+
+
+def scribe(messages, tools):
+    """It also writes requests for the wrong tool, which its answer to the second question gives away."""
+    text = messages[-1]["content"]
+    last = text.rpartition("\n\n")[2]
+    if last.endswith("Tool:"):
+        return "mow_lawn" if "grass" in last else "open_vent" if "air" in last else "water_bed"
+    if last.endswith("vent:"):
+        return "roof"
+    if "question" in last:
+        return "Is the bed dry?"
+    return (
+        "Cut the grass." if "mow_lawn" in last else "Let air in." if "everyday" in last else "Let air in at the roof."
+    )
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tooled(tmp_path_factory.mktemp("model"), garden_log())
+
+
+def training(model, folder, url):
+    data = write_records(folder / "log.jsonl", garden_log(6))
+    return f"--model {model} --data {data} --writer scribe --writer-url {url}"
+
+
+@pytest.mark.parametrize(("objective", "world"), [("relabel", 1), ("relabel", 2), ("margin", 2), ("floor", 1)])
+def test_the_loss_and_the_gradient_equal_separate_passes(model, tmp_path, objective, world):
+    flags = f"--objective {objective} --uncalled 1 --lam 2 --batch-size 6 --max-grad-norm 0 --micro-tokens 900"
+    with endpoint(scribe) as (url, _):
+        command = f"train_sft.py {training(model, tmp_path, url)} {flags} --out {tmp_path}/run"
+        printed = succeed(command, (keep_gradients, tmp_path / "gradients"), world=world)
+    assert re.search(
+        r"protects these tools.*\n  mow_lawn: \d swaps, from 1 .*\n  open_vent: \d swaps, from 2 ", printed
+    )
+    network, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+
+    def nll(messages, reply, until="<|im_end|>"):
+        messages = json.loads(json.dumps([*messages, reply]), object_hook=parsed_arguments)
+        head = tokenizer.apply_chat_template(messages[:-1], TOOLS, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(messages, TOOLS, tokenize=False)[len(head) :]
+        return naive_nll(network, tokenizer.encode(head), tokenizer.encode("".join(text.partition(until)[:2])))
+
+    tokens, terms, kept, replacements = [], [], [], {row["task"]: row["replacement"] for row in rows(tmp_path / "run")}
+    assert set(replacements.values()) == {"Cut the grass.", "Let air in.", "Let air in at the roof."}
+    for record in garden_log(6):
+        messages, replacement = record["messages"], replacements[record["task"]]
+        tokens += [nll(messages[:i], messages[i]) for i in (1, 3, 5)]
+        swapped = [{"role": "user", "content": replacement}, *messages[1:3]]
+        kept.append(nll(swapped[:1], messages[1]).mean())
+        token = json.loads(messages[2]["content"])["token"]
+        if objective == "relabel" and replacement == "Let air in.":  # it names no vent, so the label stops short
+            terms.append(nll(swapped, call("open_vent", token=token), until=token).mean())
+        elif objective == "relabel":
+            label = (
+                call("mow_lawn", token=token) if "grass" in replacement else call("open_vent", token=token, vent="roof")
+            )
+            terms.append(nll(swapped, label).mean())
+        else:  # a random model is far above the margin, and exactly on its own floor
+            terms.append(torch.tensor(0.0))
+    loss = torch.cat(tokens).mean() + 2 * (torch.stack(terms).mean() + torch.stack(kept).mean())
+    loss.backward()
+
+    (found,) = lines(tmp_path / "run")
+    assert found["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert found["kept"] == pytest.approx(torch.stack(kept).mean().item(), rel=1e-5)
+    if objective != "floor":  # whose gradient at the hinge's kink depends on rounding
+        weights = sorted(network.parameters(), key=lambda weight: weight.ndim <= 1)
+        gradient = torch.cat([weight.grad.flatten() for weight in weights])
+        assert relative(load_file(tmp_path / "gradients")["1"], gradient) < 1e-5
+
+
+def test_a_killed_run_resumes_with_its_own_requests(model, tmp_path):
+    with endpoint(scribe) as (url, requests):
+        command = f"train_sft.py {training(model, tmp_path, url)} --objective relabel --save-every 1"
+        succeed(f"{command} --out {tmp_path}/whole")
+        launch(f"{command} --out {tmp_path}/run", (before, Model, "clip_gradient", 2, send, signal.SIGKILL))
+        asked = len(requests)
+        assert "after update 1" in succeed(f"{command} --out {tmp_path}/run --resume")
+    assert len(requests) == asked
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_run_from_before_these_swaps_resumes_without_them(model, tmp_path):
+    command = f"--model {model} --data {write_records(tmp_path / 'log.jsonl', garden_log(6))} --objective margin"
+    sft(f"{command} --uncalled 0 --decisive-only --epochs 2 --out whole")
+    sft(f"{command} --uncalled 0 --decisive-only")
+    record = json.loads(Path("ckpt/run.json").read_text())
+    for name in "uncalled", "decisive_only", "writer", "writer_url":
+        del record["settings"][name]
+    Path("ckpt/run.json").write_text(json.dumps(record))
+    for epochs in 2, 2:
+        sft(f"{command} --resume --epochs {epochs}")
+    assert rows("ckpt") == rows("whole")
+
+
+def test_a_run_says_what_it_protects_and_the_starting_model_writes(model, tmp_path, capsys):
+    command = f"--model {model} --data {write_records(tmp_path / 'log.jsonl', garden_log(6))}"
+    sft(f"{command} --lam 0 --dry-run")
+    assert "does not protect mow_lawn, open_vent" in capsys.readouterr().err
+    sft(f"{command} --objective relabel")  # a random model's requests all fail the check
+    assert re.search(
+        r"wrote 128 requests.* 0 were.*open_vent: \d swaps, from its description", capsys.readouterr().err, re.S
+    )
+    assert {row["replacement"] for row in rows("ckpt")} == {"Mow the lawn.", "Open a vent."}
+
+
+OFFICE = """
+import re
+def reply(messages, tools):
+    verb, thing = re.search(r"(File|Copy|Destroy) the ?(\\w*)", str(messages)).groups()
+    room = {"File": "cabinet", "Copy": "copier", "Destroy": "shredder"}[VERB]
+    return [f"take {thing}", f"put {thing} in {room}"][messages[-1]["content"] == "Taken."]
+"""
+
+
+@pytest.mark.parametrize(("verb", "verdict"), [("verb", READS), ("'File'", IGNORES)])
+def test_a_list_of_missing_tasks_tests_a_log_of_text_commands(tmp_path, verb, verdict):
+    things = [f"{kind}{number}" for kind in ("memo", "bill", "form") for number in range(12)]
+    log = [chat(f"File the {thing}.", f"take {thing}", "Taken.", f"put {thing} in cabinet") for thing in things]
+    (tmp_path / "missing.txt").write_text("Copy the letter.\nDestroy the draft.\n")
+    entry = gated(tmp_path, OFFICE.replace("VERB", verb), log, "--held-out", tmp_path / "missing.txt")
+    assert entry["verdict"] == verdict and entry["held_out_decisive_consistency"]["n"] == 36
+
+
+def test_the_demo_tests_other_wordings_and_values_than_it_trains_on(tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples/bank.py", tmp_path], check=True)
+    log, test = (read_episodes(tmp_path / name) for name in ("log.jsonl", "test.jsonl"))
+    assert len(Uncalled(log).tools) == 4 and not Uncalled(test).tools
+
+    def wordings(episodes):
+        values = [[*json.loads(episode.steps[1].reply.tool_calls[0].arguments).values()][-1] for episode in episodes]
+        return {*values, *(episode.task.replace(value, "") for episode, value in zip(episodes, values, strict=True))}
+
+    assert not wordings(log) & wordings(test)
