@@ -61,7 +61,7 @@ preparation: Any = import_module("tpnll.preparation") if has_package() else None
 class Method:
     """The method."""
 
-    lam: float = flag(0.1, "λ, the objective's weight; 0 is plain SFT", low=0)
+    lam: float | None = flag(None, "λ; 0 is plain SFT (default: 0.1; 1 for relabel with no file of swaps)", low=0)
     objective: str = flag("floor", "floor, which is the paper's; or margin or relabel, which are ours")
     eps: float = flag(1e-6, "ε in ρ's denominator", low=1e-30)
     ref: str | None = flag(None, "the reference (default: --model)")
@@ -82,6 +82,13 @@ class Method:
     writer: str | None = flag(None, "the model that writes those requests (default: --model)")
     writer_url: str | None = flag(None, "its endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
     decisive_only: bool = flag(False, "do not train the steps around the decisive one under the swap")
+
+
+def lam_of(method: Method) -> float:
+    """At 0.1, the labels of uncalled tools lose to the log's own steps wherever two tools are alike."""
+    if method.lam is not None:
+        return method.lam
+    return 1.0 if method.objective == "relabel" and not (method.pool or method.pairs or method.probes) else 0.1
 
 
 @dataclass(frozen=True)
@@ -261,14 +268,14 @@ def plan_run(settings: Settings, make_swapper: Callable[..., Swapper] = nearest_
     if one_step:
         swapper = at_decisive_step(swapper, needs_decisive)
     has_swaps = any(swapper(episode, "").replacement for episode in training.values())
-    if settings.lam and not has_swaps and not (preparation and preparation.draws_uncalled(episodes, settings)):
+    if lam_of(settings) and not has_swaps and not (preparation and preparation.draws_uncalled(episodes, settings)):
         needed = f"with a decisive step, which the {settings.objective} needs" if needs_decisive else "that suits it"
         raise UserError(
             f"No task in the data has a replacement {needed}, such as {episodes[0].task!r}. "
             "Give other tasks with --pool, --pairs or --probes, or train by plain SFT at --lam 0."
         )
     held_out = [(episode, f"{settings.seed} 0 {i}") for i, episode in validation.items()]
-    return Plan(episodes, shuffled(training, settings, settings.seed), held_out, swapper, settings.lam > 0)
+    return Plan(episodes, shuffled(training, settings, settings.seed), held_out, swapper, lam_of(settings) > 0)
 
 
 def own_share(batch: list[Draw]) -> list[Draw]:
@@ -358,7 +365,7 @@ def forward_backward(
     model: Model, episodes: list[list[Example]], method: Method, objective: Objective | None = None
 ) -> dict[str, Any]:
     """The metrics of one batch, of which each rank gives its episodes. If gradients are on, they are accumulated."""
-    objective = objective or OBJECTIVES[method.objective]
+    objective, lam = objective or OBJECTIVES[method.objective], lam_of(method)
     steps = [step for episode in episodes for step in episode]
     count = ranks.total(  # over all ranks and micro-batches, so that the split changes nothing
         steps=len(steps),
@@ -375,8 +382,8 @@ def forward_backward(
         terms = objective.term(Branches(batch[:n], nll[:n], nll_swapped, count["tokens"] / count["steps"]), method)
         assert terms.shape == (n,), f"An objective gives one term for each swapped step, not {terms.shape}."
 
-        loss = token_nll.sum() / count["tokens"] + method.lam * terms.sum() / max(count["swaps"], 1)
-        loss = loss + method.lam * nll_kept.sum() / max(count["kept"], 1)
+        loss = token_nll.sum() / count["tokens"] + lam * terms.sum() / max(count["swaps"], 1)
+        loss = loss + lam * nll_kept.sum() / max(count["kept"], 1)
         if loss.requires_grad:
             loss.backward()
 
@@ -394,15 +401,15 @@ def forward_backward(
         return totals[name] / count[per] if count[per] else None
 
     sft, term, kept = mean("sft", "tokens"), mean("term", "swaps") or 0.0, mean("kept", "kept")
-    metrics = {"loss": (sft or 0.0) + method.lam * (term + (kept or 0.0)), "sft": sft, "nll": mean("nll", "steps")}
+    metrics = {"loss": (sft or 0.0) + lam * (term + (kept or 0.0)), "sft": sft, "nll": mean("nll", "steps")}
     if kept is not None:
         metrics["kept"] = kept
-    metrics[method.objective] = term if method.lam and (count["swaps"] or method.objective == "floor") else None
-    if objective.term is relabel and method.lam:  # the recorded reply was not scored under the swap
+    metrics[method.objective] = term if lam and (count["swaps"] or method.objective == "floor") else None
+    if objective.term is relabel and lam:  # the recorded reply was not scored under the swap
         return metrics | {"labels": count["swaps"]}
     return metrics | {
         "nll_swapped": mean("nll_swapped", "swaps"),
-        "active": mean("active", "swaps") if method.lam else None,
+        "active": mean("active", "swaps") if lam else None,
         "log_rho": mean("log_rho", "swaps"),
     }
 
@@ -468,6 +475,7 @@ def main(
     check_flags(settings)
     objective = objective or OBJECTIVES[settings.objective]
     settings = with_own_draws(settings)
+    settings = replace(settings, lam=lam_of(settings))
 
     # Read the episodes, and fix the batch of every update.
     plan = plan_run(settings, make_swapper)

@@ -192,7 +192,7 @@ class ReferenceCache:
 
 
 def with_own_draws(settings: Any) -> Any:
-    """A resumed SFT run draws as it began, where the command does not say otherwise."""
+    """A resumed SFT run draws and weighs its swaps as it began, where the command does not say otherwise."""
     record = Path(settings.out, "run.json")
     if not (settings.resume and record.exists()):
         return settings
@@ -200,8 +200,8 @@ def with_own_draws(settings: Any) -> Any:
     had_no_shortlist = "objective" not in stored and not stored.get("pairs") and stored.get("neighbours_by") == "edit"
     if settings.neighbours_by == "edit" and (had_no_shortlist or stored.get("neighbours_by") == "exact"):
         settings = replace(settings, neighbours_by="exact")
-    uncalled = stored["uncalled"] if settings.uncalled is None else settings.uncalled
-    return replace(settings, uncalled=uncalled, decisive_only=settings.decisive_only or stored["decisive_only"])
+    unset = {name: stored.get(name) for name in ("lam", "uncalled") if getattr(settings, name) is None}
+    return replace(settings, **unset, decisive_only=settings.decisive_only or stored["decisive_only"])
 
 
 def last_saved(folder: Path) -> int:

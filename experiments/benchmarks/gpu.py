@@ -37,7 +37,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 
 from experiments.benchmarks import heads, peers
 from experiments.benchmarks.timing import race
-from experiments.benchmarks.trainee import FLAGS, HIGH_FLOOR, Trainee, same_loss
+from experiments.benchmarks.trainee import FLAGS, HIGH_FLOOR, LAM, Trainee, same_loss
 from tpnll import models, ranks, train_sft
 from tpnll.agents.decoding import Decoder, Request
 from tpnll.cli import UserError, flag, launch
@@ -87,7 +87,7 @@ def update(settings: Settings, source: Source) -> None:
     ours, plain = Trainee(source), peers.load(source)
     batch = episodes(plain.config.vocab_size, 2 if settings.small else 8, settings.seed)
 
-    def backward(lam: float = FLAGS.lam, flex: bool = FLEX) -> float:
+    def backward(lam: float = LAM, flex: bool = FLEX) -> float:
         shared_prefix.FLEX = flex
         steps = batch if lam else [[step._replace(swapped=None) for step in episode] for episode in batch]
         return train_sft.forward_backward(ours.model, steps, replace(FLAGS, lam=lam))["loss"]
@@ -95,7 +95,7 @@ def update(settings: Settings, source: Source) -> None:
     passes: dict[str, Callable[[], float]] = {
         "`--lam 0.1`, reference cached": backward,
         "The same without FlexAttention": partial(backward, flex=False),
-        "Four passes for each episode": partial(peers.floor, plain, batch, FLAGS.lam),
+        "Four passes for each episode": partial(peers.floor, plain, batch, LAM),
         "`--lam 0`": partial(backward, lam=0),
     }
     print(f"An update of {len(batch)} episodes, on {sum(map(torch.numel, plain.parameters())):,} random weights.")

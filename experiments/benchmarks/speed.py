@@ -33,7 +33,7 @@ import torch
 
 from experiments.benchmarks import peers
 from experiments.benchmarks.timing import Entry, race
-from experiments.benchmarks.trainee import FLAGS, Trainee, same_loss, tokenized
+from experiments.benchmarks.trainee import FLAGS, LAM, Trainee, same_loss, tokenized
 from tpnll import diagnose, models, ranks, train_grpo, train_sft
 from tpnll.agents import Question
 from tpnll.agents.local import LocalAgent, load_frozen
@@ -109,7 +109,7 @@ def naive(settings: Settings, source: Source) -> None:
         print(f"{len(some)} episodes.")
         name = f"Four passes for each {unit}"
         contenders = {"The floor, reference cached": ours.update(some, source)}
-        contenders[name] = ours.updating(partial(peers.floor, plain, groups, FLAGS.lam))
+        contenders[name] = ours.updating(partial(peers.floor, plain, groups, LAM))
         same_loss(*race(contenders, settings.repeats, [plain, ours.model.network], once=[name]))
 
 

@@ -12,7 +12,8 @@ from tpnll.models import has_bf16
 from tpnll.parallel import Model
 from tpnll.tokens import Example, Source, examples
 
-FLAGS = train_sft.Settings(lr=0.0, micro_tokens=4096)  # so that every contender meets the same weights
+LAM = 0.1
+FLAGS = train_sft.Settings(lam=LAM, lr=0.0, micro_tokens=4096)  # so that every contender meets the same weights
 HIGH_FLOOR = 1.0, 1e4  # reference NLLs that keep every hinge active, which is the costliest case
 
 
@@ -41,7 +42,7 @@ class Trainee:
         return update
 
     def update(
-        self, draws: Sequence[Draw], source: Source, lam: float = FLAGS.lam, objective: str = "floor"
+        self, draws: Sequence[Draw], source: Source, lam: float = LAM, objective: str = "floor"
     ) -> Callable[[], float]:
         """A whole update, from text."""
 
