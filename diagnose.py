@@ -333,6 +333,7 @@ def swap_measures(seen: Evidence) -> Iterator[Datum]:
 def control(seen: Evidence, name: str, step: int, swaps: Sequence[Swap]) -> bool | None:
     """Whether a probe that should change nothing keeps the action or, outside the grammars, the swaps' parts of it."""
     episode, swaps = seen.case.episode, [swap for swap in swaps if swap.tool or replies.knows_right(swap)]
+    swaps = [replace(swap, right_action=None) if swap.kind == "uncalled" else swap for swap in swaps]  # nobody asked
     if has_grammar(episode) or not swaps:
         return seen.same(name, step)
     before, after = ([seen.outcome(swap, probe) for swap in swaps] for probe in ("vanilla", name))

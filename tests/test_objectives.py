@@ -149,10 +149,42 @@ def test_a_label_is_the_teachers_first_changed_reply_and_is_asked_once(model, tm
         old, new = (scripted.plan(*GOALS[row[task]]) for task in ("task", "replacement"))
         step = next(i for i in range(6) if old[i] != new[i])
         assert (row["step"], row["label"]["content"]) == (step, f"<action> {new[step].upper()} </action>")
-        assert row.get("kept", [])[:step] == [] or row["kept"][0] > step  # the thoughts before it name the old task
-        assert [reply["content"] for reply in row["next"]] == [
-            f"<action> {action.upper()} </action>" for action in new[step + 1 :]
-        ]
+        later = [reply["content"][9:-10].lower() for reply in row.get("next", ())]
+        assert row.get("kept", []) == [*range(step + 1, step + 1 + len(later))]  # earlier thoughts name the old task
+        # With a new object and a new verb, the way to the other appliance is off the episode's course.
+        assert later == (new[step + 1 :] if old[2] == new[2] or step == 2 else [])
+
+
+def test_the_steps_after_a_label_follow_observations_in_its_words(model, tmp_path):
+    task, *turns = "Heat the egg.", "take egg", "Taken.", "go to oven", "You are at the oven.", "heat egg with oven"
+    turns += "You heat the egg.", "wait"
+    messages = [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate([task, *turns])]
+    data = write_records(tmp_path / "log.jsonl", [{"messages": messages}])
+    pairs = write_records(tmp_path / "pairs.jsonl", [{"task": task, "replacement": "Cool the egg."}])
+
+    def wise(messages, tools):
+        cooling = ["take egg", "go to fridge", "cool egg with fridge", "dance"]
+        return (cooling if "Cool" in messages[0]["content"] else turns[::2])[len(messages) // 2]
+
+    with endpoint(wise) as (url, _):
+        settings = train_sft.Settings(
+            model=model, data=data, pairs=pairs, objective="relabel", teacher="t", teacher_url=url
+        )
+        source, plan = models.locate(model, settings), train_sft.plan_run(settings)
+        ((draw,),) = labels.labelled(
+            [plan.draw_swaps(plan.order[0])], teacher.open_teacher(settings, source), goes_on=True
+        )
+    first, label, later, last = examples(draw, source, "reply")
+    assert (first.is_kept, label.is_kept, later.is_kept, last.swapped) == (True, False, True, None)
+    said = re.findall(r"\n(.+)<.im_end", source.template.decode(later.sequences()[1]))
+    assert said == [
+        "Cool the egg.",
+        "take egg",
+        "Taken.",
+        "go to fridge",
+        "You are at the fridge.",
+        "cool egg with fridge",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -378,7 +410,7 @@ def test_a_local_model_is_advised_the_margin_from_its_start_and_the_commands_run
     settings = parse(diagnose.Settings, "", shlex.split(flags))
     subject = diagnose.subjects(settings)[-1]
     sample = diagnose.sample_for(settings, None, Path("report"), Trained(), [])
-    train, check = next_commands(subject, [], Path("report"), sample, settings)
+    train, check = next_commands(subject, {"sites": [], "lost_tools": []}, [], Path("report"), sample, settings)
     advised = parse(train_sft.Settings, "", shlex.split(train["command"])[3:])
     assert (advised.objective, advised.lam, Path(advised.model).name) == ("margin", 0.1, "my model")
     run_as_printed(train["command"])
@@ -391,6 +423,6 @@ def test_a_grpo_run_is_told_to_compare_with_plain_grpo(tmp_path):
     commands = Commands(tmp_path)
     succeed(f"{commands.grpo} --max-steps 1 --k 30 --eval-episodes 0 --out {tmp_path}/run")
     settings = diagnose.Settings(models=("run",), env=str(commands.env))
-    train, _ = next_commands(diagnose.subjects(settings)[-1], [], Path("report"), Sample([], 0, {}), settings)
+    train, _ = next_commands(diagnose.subjects(settings)[-1], {}, [], Path("report"), Sample([], 0, {}), settings)
     flags = parse(train_grpo.Settings, "", shlex.split(train["command"])[3:])
     assert (flags.model, flags.env, flags.k, flags.out) == (commands.terse, str(commands.env), 0, "run-fixed")

@@ -87,6 +87,7 @@ def test_scripted_agents(tmp_path, source, verdict, lost):
     entry = gated(tmp_path, source, garden_log())
     assert (entry["verdict"], entry["lost_tools"]) == (verdict, lost)
     assert all(tool in entry["reason"].partition(".")[0] for tool in lost)
+    assert bool(lost) == ("--objective relabel" in str(entry.get("next")))
 
 
 def test_a_baseline_asks_the_same_uncalled_swaps(tmp_path):

@@ -165,7 +165,8 @@ def without_fault(trials: Sequence[Trial], target: Target) -> Verdict:
     if repeated["high"] >= THRESHOLD and (repeated["value"] or usable >= FEWEST_STEPS):
         why = f"It repeats the action at {share(trials)}. An interval spans {THRESHOLD:.0%}."
         return Verdict(undecided, f"{why} {more(target, len(trials))}")
-    if followed["n"] >= FEWEST_AT_SITE and followed["low"] <= LEAST_FOLLOWED:
+    # Among many sites some interval would dip by chance. Each kind as a whole must still clear the bound.
+    if followed["n"] >= FEWEST_AT_SITE and followed["value"] <= LEAST_FOLLOWED:
         why = f"It follows {followed['value']:.0%} of {followed['n']} swaps. An interval spans {LEAST_FOLLOWED:.0%}."
         return Verdict(undecided, f"{why} {more(target, len(trials))}")
     return Verdict(READS, f"It repeats the action at {share(trials)}.")

@@ -136,9 +136,8 @@ def _served(action: str, right: str) -> Outcome:
     has_values = all(
         found[place] and (found[place] <= value or value <= found[place]) for place, value in wanted.items()
     )
-    return (
-        "followed" if calls_of(action) and set(operations(right)) <= set(operations(action)) and has_values else "other"
-    )
+    is_called = bool(right and calls_of(action)) and set(operations(right)) <= set(operations(action))
+    return "followed" if is_called and has_values else "other"
 
 
 def _counterparts(action: str, recorded: str, right: str) -> str:

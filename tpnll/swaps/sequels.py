@@ -16,7 +16,8 @@ from tpnll.swaps.dialogues import Edit, edited
 def differences(old: str, new: str) -> list[Edit] | None:
     """The runs of words that `new` has in the place of others. None if it also adds or drops some."""
     before, after = list(WORD.finditer(old)), list(WORD.finditer(new))
-    matcher = SequenceMatcher(None, [word[0] for word in before], [word[0] for word in after], autojunk=False)
+    one, other = ([word[0].casefold() for word in words] for words in (before, after))
+    matcher = SequenceMatcher(None, one, other, autojunk=False)
     edits = []
     for tag, i, i_end, j, j_end in matcher.get_opcodes():
         if tag in ("insert", "delete"):
