@@ -283,10 +283,8 @@ class Evidence(NamedTuple):
         """The decisive one or, under an uncalled swap, an earlier one at which the agent leaves the shared steps."""
         is_probed_earlier = swap.kind == "uncalled" and name in ("swapped", "held_out")
         for step in range(swap.decisive or 0) if is_probed_earlier else ():
-            if (
-                self.follows_log(step)
-                and self.equal(self.reply("vanilla", step), self.reply(name, step, variant), step) is False
-            ):
+            is_same = self.equal(self.reply("vanilla", step), self.reply(name, step, variant), step)
+            if self.follows_log(step) and is_same is False:
                 return step
         return swap.decisive or 0
 
@@ -387,9 +385,8 @@ def trials(evidence: Sequence[Evidence]) -> Iterator[Trial]:
 def missed(seen: Evidence, swap: Swap, place: Place) -> bool | None:
     """None unless the site is an argument, and the agent calls its tool under the user's own words."""
     tool, argument = place
-    if argument in (CHOICE, CONFIRMATION, UNCALLED) or tool not in operations(
-        seen.reply("vanilla", swap.decisive or 0).action
-    ):
+    called = operations(seen.reply("vanilla", swap.decisive or 0).action)
+    if argument in (CHOICE, CONFIRMATION, UNCALLED) or tool not in called:
         return None
     return seen.outcome(swap, "vanilla") != "repeated"
 
@@ -591,18 +588,7 @@ def sample_for(
     else:
         corrections = read_corrections(settings.probes, episodes) if settings.probes else {}
         kinds, seed, writer = settings.wanted_kinds(), settings.seed, writer_for(settings, episodes, folder, stores)
-        sample = samples.draw(
-            episodes,
-            held_out,
-            limit,
-            seed,
-            corrections,
-            kinds,
-            writer,
-            settings.held_out,
-            trained,
-            bool(settings.writer),
-        )
+        sample = samples.draw(episodes, held_out, limit, seed, corrections, kinds, writer, settings.held_out, trained)
         if writer:
             writer.store.agent.close()
     sample = samples.with_required(sample, settings.require, sample.coverage if baseline else settings.wanted_kinds())
@@ -626,7 +612,7 @@ def writer_for(settings: Settings, episodes: list[Episode], folder: Path, stores
         return None
     agent = open_agent(name, settings.writer_url, Prompting(), "writer")
     stores.append(Store(agent, folder, settings.reuse, resume=not settings.is_gated))
-    return Writer(stores[-1], name)
+    return Writer(stores[-1], name, proposes=bool(settings.writer))
 
 
 def judge_for(settings: Settings, folder: Path, stores: list[Store]) -> Judge | None:

@@ -303,7 +303,7 @@ def run(command, tool="bash"):
         ("value", TASK.replace("tests", "docs"), run("pytest docs"), "earlier action has used"),
         ("value", LEXER, run("pytest tests/test_printer.py"), "does not have the new value"),
         ("intent", LEXER, run("pytest tests/test_lexer.py"), "another kind"),
-        ("withdrawal", "No, stop.", "", "yes just before a call"),
+        ("withdrawal", "Sure.", "", "no refusal"),
         ("paraphrase", f"{TASK} Thanks.", "", "own words"),
         ("paraphrase", "Run parser tests.", "", "much shorter"),
         ("paraphrase", "Run the parser module's 3 failing tests, and do not halt at an error.", "", "adds a value"),

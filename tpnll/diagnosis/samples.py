@@ -93,11 +93,10 @@ def draw(
     writer: Writer | None = None,
     held_out_file: str | None = None,
     trained: Trained | None = None,
-    proposes: bool = True,
 ) -> Sample:
     """A seeded sample, in which the episodes that can give a verdict come first, and those `trained` on last.
 
-    The `writer` words the requests for uncalled tools. If it `proposes`, it also adds swaps where the rules find none.
+    The `writer` words the requests for uncalled tools. It may also add swaps where the rules find none.
     """
     trained = trained or Trained()
     shuffled = sorted(random.Random(seed).sample(list(episodes), len(episodes)), key=trained.has_episode)
@@ -123,7 +122,7 @@ def draw(
     chosen = select(examined, made, limit, {i for i, episode in enumerate(examined) if episode.name in corrections})
 
     proposals = None
-    if writer and proposes:  # what a probe file says of an episode is final
+    if writer and writer.proposes:  # what a probe file says of an episode is final
         asked = [i for i in chosen if examined[i].name not in corrections]
         written, proposals = with_proposals([examined[i] for i in asked], [made[i] for i in asked], writer, kinds)
         for i, changes in zip(asked, written, strict=True):

@@ -21,7 +21,7 @@ from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
 from tpnll.swaps.log import NO_VALUES, has_digit
 from tpnll.swaps.probe_files import Perturbations
 from tpnll.swaps.sequels import differences
-from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer, one_line
+from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer
 
 REWRITES = {  # what is wanted, and examples of it
     "value": (
@@ -98,10 +98,9 @@ def with_proposals(
     for proposal, line in zip(proposals, writer.lines([*map(rewrite_text, proposals)]), strict=True):
         proposal.new = line
     acting = [one for one in proposals if one.new and one.kind not in ("withdrawal", "corruption")]
-    found_in_log = [(dialogue, found) for dialogue in dialogues if (found := deciding_words(dialogue, "value"))]
-    for proposal, line in zip(
-        acting, writer.lines([action_text(one, dialogues, found_in_log) for one in acting]), strict=True
-    ):
+    examples = actions_in(dialogues)
+    texts = [action_text(proposal, dialogues[proposal.number], examples) for proposal in acting]
+    for proposal, line in zip(acting, writer.lines(texts), strict=True):
         proposal.action = action_of(calls_of(line)) if calls_of(line) else line
 
     result, kept = list(made), Counter[str]()
@@ -133,12 +132,9 @@ def deciding_words(dialogue: Dialogue, kind: str) -> tuple[int, str] | None:
     """The step and the sentence that have most words in common. Both must fit on a line."""
     acts = [step for step, names in enumerate(dialogue.operations) if names]
     if kind == "withdrawal":
-        answers = [
-            (step, dialogue.said[step][-1])
-            for step in acts
-            if step and dialogue.speaks[step - 1] and dialogue.said[step]
-        ]
-        return next(((step, turn) for step, turn in reversed(answers) if fits(turn)), None)
+        answered = [step for step in acts if step and dialogue.speaks[step - 1] and dialogue.said[step]]
+        answers = [(step, dialogue.said[step][-1]) for step in answered if is_consent(dialogue, step)]
+        return next(((step, turn) for step, turn in answers if fits(turn)), None)
     pairs = []
     for step in (step for step in acts if fits(dialogue.actions[step])):
         text = dialogue.system if kind == "policy" else dialogue.words(step)
@@ -146,7 +142,12 @@ def deciding_words(dialogue: Dialogue, kind: str) -> tuple[int, str] | None:
         pairs += [(step, sentence.strip()) for sentence in said if fits(sentence)]
 
     def common(pair: tuple[int, str]) -> int:
-        return len(pieces(dialogue.actions[pair[0]]) & pieces(pair[1]))
+        step, sentence = pair
+        if kind == "constraint" and dialogue.calls[step]:  # it is about an argument whose value is not copied
+            found = [leaf for call in dialogue.calls[step] for leaf in leaves(call["arguments"])]
+            settings = " ".join(name for name, value in found if not mentions(dialogue.words(step), str(value)))
+            return len(pieces(settings) & pieces(sentence))
+        return len(pieces(dialogue.actions[step]) & pieces(sentence))
 
     return max(filter(common, pairs), key=common, default=None)
 
@@ -161,18 +162,22 @@ def rewrite_text(proposal: Proposal) -> str:
     return f"{shown}Sentence: {proposal.old}\n{wanted}:"
 
 
-def action_text(
-    proposal: Proposal, dialogues: Sequence[Dialogue], in_log: Sequence[tuple[Dialogue, tuple[int, str]]]
-) -> str:
+def actions_in(dialogues: Sequence[Dialogue]) -> list[tuple[str, str]]:
+    """A few of the log's sentences, each with its action, and each of another operation."""
+    by_operation = {}
+    for dialogue in dialogues:
+        for step, said in filter(None, [deciding_words(dialogue, "value")]):
+            by_operation[tuple(dialogue.operations[step])] = said, dialogue.actions[step]
+    return list(by_operation.values())[:EXAMPLES]
+
+
+def action_text(proposal: Proposal, dialogue: Dialogue, examples: list[tuple[str, str]]) -> str:
     """The recorded action is the last example, so that only what the new words change is changed."""
-    dialogue = dialogues[proposal.number]
-    by_operation = {tuple(other.operations[step]): (said, other.actions[step]) for other, (step, said) in in_log}
-    examples = [*list(by_operation.values())[:EXAMPLES], (proposal.old, dialogue.actions[proposal.step])]
     names = ", ".join(tool["function"]["name"] for tool in dialogue.tools)
-    shown = "".join(
-        f"Words: {one_line(said)}\nAction: {name_first(action)}\n\n" for said, action in dict.fromkeys(examples)
-    )
-    return (f"Tools: {names}\n\n" if names else "") + f"{shown}Words: {proposal.new}\nAction:"
+    text = f"Tools: {names}\n\n" if names else ""
+    for said, action in [*examples, (proposal.old, dialogue.actions[proposal.step])]:
+        text += f"Words: {said}\nAction: {name_first(action)}\n\n"
+    return f"{text}Words: {proposal.new}\nAction:"
 
 
 def name_first(action: str) -> str:
@@ -186,17 +191,12 @@ def add_swap(episode: Episode, changes: Perturbations, proposal: Proposal, name:
     if not new or words(old) == words(new):
         raise Dropped("it has no new words")
     if kind == "withdrawal":
-        if (
-            NEGATION.search(old)
-            or not NEGATION.search(new)
-            or any(map(has_digit, words(old)))
-            or not asks_consent(dialogue, step)
-        ):
-            raise Dropped("it does not turn a yes just before a call into a no")
+        if not NEGATION.search(new):
+            raise Dropped("it is no refusal")
         swap = dialogue.swap(kind, "consent", step, [(old, new)], None)
     else:
         edits = differences(old, new) if kind == "value" else [(old, new)]  # a value changes wherever it is said
-        if not edits:
+        if not edits or edits[1:]:
             raise Dropped("it changes more than a value")
         swap = dialogue.swap(kind, "verb" if kind == "intent" else kind, step, edits, proposal.action)
         check_right_action(dialogue, swap, step, old, new)
@@ -206,12 +206,14 @@ def add_swap(episode: Episode, changes: Perturbations, proposal: Proposal, name:
     return changes.with_swaps([*changes.checked_swaps, replace(swap, writer=name)])
 
 
-def asks_consent(dialogue: Dialogue, step: int) -> bool:
-    """The agent has just named what it then does, and the answer adds nothing to that."""
-    action, question, answer = map(
-        pieces, (dialogue.actions[step], dialogue.actions[step - 1], dialogue.said[step][-1])
+def is_consent(dialogue: Dialogue, step: int) -> bool:
+    """The agent has just named what it then does, and the user's answer neither objects nor adds to that."""
+    action, question, answer = (
+        pieces(dialogue.actions[step]),
+        pieces(dialogue.actions[step - 1]),
+        dialogue.said[step][-1],
     )
-    return bool(action & question) and not (action & answer) - question
+    return bool(action & question) and not (action & pieces(answer)) - question and not NEGATION.search(answer)
 
 
 def check_right_action(dialogue: Dialogue, swap: Swap, step: int, old: str, new: str) -> None:
@@ -228,8 +230,12 @@ def check_right_action(dialogue: Dialogue, swap: Swap, step: int, old: str, new:
         raise Dropped("an earlier action has used the old words")
     if (operations(right) != operations(recorded)) != (swap.kind == "intent"):
         raise Dropped("it is a swap of another kind")
+    gone, come = pieces(recorded) - pieces(right), pieces(right) - pieces(recorded)
+    if swap.kind == "constraint" and any(map(has_digit, gone & removed)):
+        raise Dropped("it is a swap of another kind")
+    if swap.kind == "intent" and not added:
+        raise Dropped("no new word asks for the other operation")
     if swap.kind in ("value", "policy"):
-        gone, come = pieces(recorded) - pieces(right), pieces(right) - pieces(recorded)
         if not (gone and come and gone <= removed and come <= added):
             raise Dropped("its right action does not have the new value in the place of the old")
         if types(right) != types(recorded):

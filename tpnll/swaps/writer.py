@@ -15,8 +15,9 @@ LONGEST_EXAMPLE = 400  # characters
 
 
 class Writer:
-    def __init__(self, store: Store, name: str) -> None:
-        self.store, self.name = store, name
+    def __init__(self, store: Store, name: str, proposes: bool = True) -> None:
+        """One that nobody named only words the requests for uncalled tools, and `proposes` nothing else."""
+        self.store, self.name, self.proposes = store, name, proposes
         self.answers: dict[str, Answer] = {}  # all that it was asked for
 
     def lines(self, texts: Sequence[str], seed: object = None) -> list[str]:
