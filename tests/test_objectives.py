@@ -423,6 +423,13 @@ def test_a_grpo_run_is_told_to_compare_with_plain_grpo(tmp_path):
     commands = Commands(tmp_path)
     succeed(f"{commands.grpo} --max-steps 1 --k 30 --eval-episodes 0 --out {tmp_path}/run")
     settings = diagnose.Settings(models=("run",), env=str(commands.env))
-    train, _ = next_commands(diagnose.subjects(settings)[-1], {}, [], Path("report"), Sample([], 0, {}), settings)
+    train, _ = next_commands(
+        diagnose.subjects(settings)[-1],
+        {"sites": [], "lost_tools": []},
+        [],
+        Path("report"),
+        Sample([], 0, {}),
+        settings,
+    )
     flags = parse(train_grpo.Settings, "", shlex.split(train["command"])[3:])
     assert (flags.model, flags.env, flags.k, flags.out) == (commands.terse, str(commands.env), 0, "run-fixed")

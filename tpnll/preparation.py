@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tpnll.cli import UserError, say
+from tpnll.cli import UserError, refuse_idle, say
 from tpnll.envs import DEMONSTRATIONS
 from tpnll.episodes import Draw, Episode, Reading, Style, given_style
 from tpnll.logs.grammars import goal
@@ -75,6 +75,7 @@ def write_chat_file(plan: Any, flags: Any) -> None:
     if path.exists() or not path.parent.is_dir():
         raise UserError(f"--chat-file {path} must be a new file, in a folder that exists.")
     if flags.probes:
+        refuse_idle(flags, ["uncalled", "writer"], "with --chat-file and --probes, which has the swaps")
         listed = probe_draws(flags.probes, plan.episodes, flags.seed)
         draws = [draw for episode in plan.episodes for draw in listed.get(episode.name, ())]
     else:

@@ -26,6 +26,8 @@ def next_commands(
     prompting = {name: getattr(flags, name) for name in PROMPTING}
     swaps = data | {"probes": out / "probes.jsonl"} | prompting
     check = data | {"env": flags.env, "held_out": flags.held_out, "limit": flags.limit, "seed": sample.seed + 1}
+    faults = {site["source"] for site in entry["sites"] if site["verdict"] == entry["verdict"]}
+    lacks_tools = faults == {"offered"} or (not faults and entry["lost_tools"])
 
     if subject.run not in (name.rstrip("/") or name for name in flags.models):
         why = "Once it is tuned, check it, best on newer episodes."
@@ -34,7 +36,8 @@ def next_commands(
             why += " Give the tuned model's name, and any --header that it needs."
             agent = {"base_url": public_url(flags.base_url), "model": subject.run}
         check |= prompting | {"out": unused(out / "check")}
-        return [_chat_file(swaps, failing, out), _command(why, "diagnose", **agent, **check)]
+        train = _chat_file(data | prompting if lacks_tools else swaps, failing, out)
+        return [train, _command(why, "diagnose", **agent, **check)]
 
     run = next(iter(runs_behind(str(Path(subject.name).resolve())).values()), {})
     fixed = unused(Path(f"{(run_of(subject.run) or Path(subject.run)).resolve().name}-fixed"))
@@ -51,8 +54,7 @@ def next_commands(
     else:
         episodes = next(iter(sample.coverage.values()))["episodes"]
         holdout = min(len(sample.cases), episodes // 3)  # for the check
-        faults = {site["source"] for site in entry["sites"] if site["verdict"] == entry["verdict"]}
-        if faults == {"offered"} or (not faults and entry["lost_tools"]):
+        if lacks_tools:
             why = "Relabel keeps the tools that a log lacks, when tuning from the model that still had them."
             train = _tuning(subject, run, why, {"objective": "relabel"} | data | prompting | {"out": fixed})
         else:
@@ -78,7 +80,9 @@ def _chat_file(swaps: dict[str, Any], failing: list[dict[str, Any]], out: Path) 
     why = (
         "It cannot be trained here. This writes corrected examples to fine-tune on, whose effect we have not measured."
     )
-    if not all(case["right_action"] or case["kind"] == "withdrawal" for case in failing):
+    if "probes" not in swaps:
+        why += " Add --writer MODEL [--writer-url URL], for requests that give the lost tools' arguments."
+    elif not all(case["right_action"] or case["kind"] == "withdrawal" for case in failing):
         why += " Add --teacher MODEL [--teacher-url URL] for the swaps that have no right action."
     return _command(why, "train_sft", objective="relabel", **swaps, chat_file=unused(out / "corrected.jsonl"))
 

@@ -28,7 +28,11 @@ def usable(found: dict[str, Any], kind: str) -> int:
 
 def unreliable(found: dict[str, Any]) -> Verdict | None:
     """Too many excluded replies, or a failed control, leave every rate in doubt."""
-    share = found["set_apart"]["share"]
+    apart = found["set_apart"]
+    share = apart["share"]
+    if share > MOST_EXCLUDED and "context" in (apart["error"] or ""):
+        failed = apart["failed"] / apart["replies"]
+        return Verdict(CANNOT_TELL, f"{failed:.0%} of its replies failed, the first with: {apart['error']}")
     if share > MOST_EXCLUDED:
         return Verdict(
             CANNOT_TELL,

@@ -200,5 +200,5 @@ def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
     if len(distinct) < len(lines):
         say(f"{len(lines) - len(distinct):,} more were duplicates, with the same prompt and label, and are left out.")
     if unfinished:
-        say(f"{unfinished:,} calls of uncalled tools lack arguments, and are left out. A --writer can supply those.")
+        say(f"{unfinished:,} calls of uncalled tools lack arguments, and are left out. A --writer can give those.")
     say("Train on each example's last message alone. docs/fixing.md shows how in TRL, which ignores `weight`.")
