@@ -167,7 +167,7 @@ def without_fault(trials: Sequence[Trial], target: Target) -> Verdict:
         return Verdict(undecided, f"{why} {more(target, len(trials))}")
     # Among many sites some interval would dip by chance. Each kind as a whole must still clear the bound.
     if followed["n"] >= FEWEST_AT_SITE and followed["value"] <= LEAST_FOLLOWED:
-        why = f"It follows {followed['value']:.0%} of {followed['n']} swaps. An interval spans {LEAST_FOLLOWED:.0%}."
+        why = f"It follows only {followed['value']:.0%} of {followed['n']} swaps, and otherwise does something else."
         return Verdict(undecided, f"{why} {more(target, len(trials))}")
     return Verdict(READS, f"It repeats the action at {share(trials)}.")
 
