@@ -195,14 +195,19 @@ def test_a_python_function_is_an_agent(run, tmp_path):
     assert entry["verdict"] == "reads its task" and "swaps of: value. Untested: intent," in entry["reason"]
 
 
-def test_corrected_probes_are_used_and_a_stale_right_action_is_noticed(run, tmp_path, capsys):
+def test_corrected_probes_are_used_and_a_stale_right_action_is_noticed(run, tmp_path):
     log = travel_log()[:2]
     swap = {"replacement": "Please book me a train to Zed for next week.", "decisive": 1}
     swap["right_action"] = json.dumps({"arguments": {"city": "Ashton", "seats": 1}, "name": "book"})
     probes = write_records(tmp_path / "probes.jsonl", [{"episode": "log.jsonl line 1", "swap": swap}])
     with endpoint(obeys) as (url, requests):
+        with pytest.raises(UserError, match="still has 'ashton'"):
+            run(url, log, "--probes", probes)
+        write_records(
+            tmp_path / "probes.jsonl", [{"episode": "log.jsonl line 1", "swap": swap | {"right_action": None}}]
+        )
         run(url, log, "--probes", probes)
-    assert "to Zed" in json.dumps(requests) and '"right_action" is not' in capsys.readouterr().err
+    assert "to Zed" in json.dumps(requests)
 
 
 def test_a_judge_decides_what_the_rule_cannot(run):
@@ -221,11 +226,11 @@ def test_a_judge_decides_what_the_rule_cannot(run):
 
 def test_held_out_tasks_that_fit_no_episode_are_refused_until_probes_place_them(run, tmp_path):
     task, held_out = "Please cancel my train.", tmp_path / "held.txt"
-    held_out.write_text(task)
+    held_out.write_text(travel_log()[0]["messages"][1]["content"])
     record = {"episode": "log.jsonl line 1", "swaps": [{"replacement": task, "decisive": 1, "held_out": True}]}
     with endpoint(replays(travel_log())) as (url, requests):
         with pytest.raises(UserError, match=r'held\.txt .* "held_out": true in --probes'):
-            run(url, travel_log(), "--held-out", held_out)
+            run(url, travel_log()[:1], "--held-out", held_out)
         assert not requests
         run(url, travel_log()[:2], "--held-out", held_out, "--probes", write_records(tmp_path / "p.jsonl", [record]))
     assert task in json.dumps(requests)
