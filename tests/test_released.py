@@ -80,7 +80,7 @@ def assert_same_run(run, expected):
 def test_the_trainers_give_the_released_losses_and_draws(release, job):
     (release.folder / "cache").rename("unused")
     with endpoint(obeys) as (url, _):
-        release.run(job, f"--out again --teacher-url {url}" if job == "relabel" else "--out again")
+        release.run(job, f"--out again --teacher-url {url} --decisive-only" if job == "relabel" else "--out again")
     assert_same_run(release.folder / "again", release.folder / f"finished-{job}")
 
 

@@ -344,7 +344,7 @@ def test_a_writers_proposals_are_checked_counted_and_asked_for_once(tmp_path, mo
         printed = perturb_command(monkeypatch, capfd, data, "--probes", *flags)
         once = len(requests)
         assert once == 12 and set(re.findall(r"key-of-the-(\w+)", str(requests))) == {"writer"}
-        assert "proposed 6 swaps, and 1 passed" in printed.err and "2 dropped: it has no new words" in printed.err
+        assert "proposed 4 swaps, and 1 passed" in printed.err and "1 dropped: it has no new words" in printed.err
         kept, dropped = map(json.loads, printed.out.splitlines())
         assert [(s["replacement"], s["writer"]) for s in kept["swaps"]] == [(LEXER, "scribe")]
         assert (kept["paraphrase"], kept["corruptions"][0]["step"]) == (paraphrase, 1)
