@@ -108,7 +108,7 @@ def test_the_core_reads_a_plain_chat_as_the_package_does(tmp_path_factory, turns
     [
         ("{", "is not JSON"),
         ('{"conversations": []}', "'messages' is missing"),
-        ('{"messages": [{"role": "user", "content": [{"type": "text", "text": "Go."}]}]}', "not plain text"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not plain text"),
         ('{"messages": [{"role": "assistant", "content": "Go.", "loss": false}]}', "role, content, loss"),
         ('{"task": "Stop.", "messages": [{"role": "user", "content": "Go."}]}', "no trained reply follows"),
     ],
