@@ -16,7 +16,7 @@ demo: .venv/requirements.txt
 	$(TRAIN) --lam 0 --out $(DEMO)/sft
 	$(TRAIN) --objective relabel --out $(DEMO)/relabel
 	$(BIN)/python diagnose.py $(DEMO)/sft $(DEMO)/relabel --replay $(DEMO)/test.jsonl --verdict-only --kinds uncalled \
-		--limit 20 --out $(DEMO)/diagnosis
+		--limit 14 --out $(DEMO)/diagnosis
 	@printf '\nNext, after `source .venv/bin/activate`:\n'
 	@echo '  python train_sft.py --data YOUR_EPISODES.jsonl --dry-run    # see what it would learn'
 	@printf '\nThe report: %s\n' "$(abspath $(DEMO))/diagnosis/report.html"

@@ -28,7 +28,7 @@ TOOLS = [
         "Tell an account's balance.",
         "account",
         "how much is sitting in my {} account|I wonder what my {} account holds|give me the total of the {} account",
-        "travel|student|family|rainy day",
+        "travel|rainy day",
         "what is the balance of my {} account|how much money do I have in the {} account|check my {} account please|"
         "can you tell me what is left in my {} account|is there anything in the {} account|{} account balance|"
         "I need to know where my {} account stands|look up the funds in my {} account",
@@ -39,7 +39,7 @@ TOOLS = [
         "Pay a bill.",
         "payee",
         "{} wants its money, send it|time to pay what I owe {}|get the invoice from {} paid",
-        "Northern Rail|Acme Insurance|City Parking|Bright Dental",
+        "Northern Rail|Bright Dental",
         "pay my {} bill|please settle the bill from {}|can you pay {} today|I owe {}, take care of it|"
         "send {} this month's payment|the bill from {} is due|make a payment to {}|I want to pay {} now",
         "Metro Water|Sunny Power|Oak Telecom|Harbour Gas|Valley Gym|Star Cable",
@@ -49,28 +49,28 @@ TOOLS = [
         "Cancel a payment that is planned.",
         "payee",
         "stop the payment to {}|please call off what I was going to pay {}|I want my payment to {} cancelled",
-        "Northern Rail|Acme Insurance|City Parking|Bright Dental",
+        "Northern Rail|Bright Dental",
     ),
     Tool(
         "freeze_card",
         "Freeze a card that is lost or stolen.",
         "card",
         "I lost my {} card|someone stole my {} card, block it|can you lock the {} card please",
-        "credit|debit|gold|prepaid",
+        "credit|debit",
     ),
     Tool(
         "find_branch",
         "Find the bank's branch in a town.",
         "town",
         "where is your office in {}|is there a branch in {}|I need the address of the bank in {}",
-        "Leeds|Porto|Denver|Lyon",
+        "Leeds|Porto",
     ),
     Tool(
         "get_exchange_rate",
         "Tell a currency's exchange rate.",
         "currency",
         "how much is the {} worth today|what is the rate for the {}|can you look up how the {} is trading",
-        "yen|euro|peso|rupee",
+        "yen|euro",
     ),
 ]
 
