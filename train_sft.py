@@ -462,8 +462,13 @@ def reference_scores(
 
 def with_reference(steps: list[Example], scores: Scores) -> list[Example]:
     """A step that the reference could not score trains by SFT alone."""
-    steps = [step if step.is_kept or step.step in scores else step._replace(swapped=None) for step in steps]
-    return [step._replace(reference=scores.get(step.step, step.reference)) for step in steps]
+
+    def scored(step: Example) -> Example:
+        if step.step in scores:
+            return step._replace(reference=scores[step.step])
+        return step if step.is_kept else step._replace(swapped=None)
+
+    return [scored(step) for step in steps]
 
 
 # The run

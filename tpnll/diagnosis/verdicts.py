@@ -110,9 +110,8 @@ def verdict(found: dict[str, Any]) -> Verdict:
             reasons[3:] = [f"The table has {len(reasons) - 3} more."]
         reasons = reasons or [part.reason for part in of_kinds if part.verdict == worst]  # a site says more
         if reasons and found.get("lost_tools"):
-            reasons.insert(
-                0, f"It has lost tools that the log seldom or never calls: {', '.join(found['lost_tools'])}."
-            )
+            lost = ", ".join(found["lost_tools"])
+            reasons.insert(0, f"It has lost tools that the log seldom or never calls: {lost}.")
         if reasons:
             return Verdict(worst, " ".join(reasons))
 

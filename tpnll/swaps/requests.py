@@ -110,5 +110,7 @@ def typed(line: str, about: dict[str, Any], rng: Random) -> Any:
         return rng.choice(about["enum"])
     if about.get("type") in ("integer", "number") and NUMBER.fullmatch(line):
         number = float(line)
-        return int(number) if number.is_integer() else number if about["type"] == "number" else None
+        if number.is_integer():
+            return int(number)
+        return number if about["type"] == "number" else None
     return line if about.get("type", "string") == "string" and line and parsed(line) is None else None
