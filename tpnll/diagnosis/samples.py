@@ -103,7 +103,7 @@ def draw(
     examined = sorted(shuffled, key=lambda episode: episode.name not in corrections)[: EXAMINED * limit]
     rules = Rules(episodes)
     if writer and "uncalled" in kinds:
-        write_requests(rules.uncalled, writer, f"probes {seed}")
+        write_requests(rules.uncalled, writer, f"probes {seed}", limit)
     made = perturbations(examined, episodes, held_out, seed, corrections, kinds, rules)
     familiar = [
         (

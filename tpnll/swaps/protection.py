@@ -1,6 +1,7 @@
 """Uncalled swaps in training: who writes their requests, where a run keeps those, and which tools they protect."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,10 @@ def with_uncalled(plan: Any, source: Source | None, flags: Any) -> Any:
     held_out = {id(episode) for episode, _ in plan.validation}
     uncalled = Uncalled(episode for episode in plan.episodes if id(episode) not in held_out)
     share = share_of(flags) if plan.swaps else 0.0
+    # In turn and not by chance, so that even a short run asks evenly for every tool, and repeats no request too soon.
+    seeds = (seed for batch in [plan.validation, *plan.order] for _, seed in batch)
+    chosen = (seed for seed in seeds if chance(seed, "uncalled") % 1000 < 1000 * share)
+    turns = {seed: turn for turn, seed in enumerate(chosen)}
     if not (share and uncalled.choices):
         refuse_idle(flags, ["writer"], "in a run that draws no swaps for uncalled tools")
     elif flags.resume and Path(flags.out, REQUESTS).exists():
@@ -46,14 +51,14 @@ def with_uncalled(plan: Any, source: Source | None, flags: Any) -> Any:
     elif flags.dry_run:
         say("A dry run asks no writer, so the tools' descriptions stand in for its requests.")
     else:
-        _write(uncalled, source, flags)
+        _write(uncalled, source, flags, math.ceil(len(turns) / len(uncalled.tools)))
 
     def swapper(episode: Episode, seed: str) -> Draw:
-        swaps = uncalled.swaps(episode, seed) if share else []
-        if swaps and chance(seed, "uncalled") % 1000 < 1000 * share:
-            return draw_of(episode, swaps[0])
+        swap = uncalled.swap_in_turn(episode, turns.get(seed, chance(seed))) if share else None
+        if swap and seed in turns:
+            return draw_of(episode, swap)
         usual = plan.swapper(episode, seed)
-        return draw_of(episode, swaps[0]) if swaps and not usual.replacement else usual
+        return draw_of(episode, swap) if swap and not usual.replacement else usual
 
     if not uncalled.tools:
         return plan
@@ -70,7 +75,7 @@ def _stored(path: Path) -> list[Request]:
         raise UserError(f"{path} is damaged. Restore it from a copy, or delete it to write it again.") from error
 
 
-def _write(uncalled: Uncalled, source: Source | None, flags: Any) -> None:
+def _write(uncalled: Uncalled, source: Source | None, flags: Any, wanted: int) -> None:
     if flags.writer:
         agent = open_agent(flags.writer, flags.writer_url, Prompting(), "writer")
     elif source:
@@ -78,7 +83,7 @@ def _write(uncalled: Uncalled, source: Source | None, flags: Any) -> None:
     else:
         return
     writer = Writer(Store(agent, cache_folder() / "writer", flags.reuse, flags.resume), flags.writer or flags.model)
-    write_requests(uncalled, writer, f"training {flags.seed}")
+    write_requests(uncalled, writer, f"training {flags.seed}", wanted)
     writer.store.finish()
     agent.close()
 

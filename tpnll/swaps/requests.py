@@ -17,23 +17,23 @@ from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer, one_line
 
 EXAMPLES = 4  # of the log's own, before each question
 BATCH = 4  # questions to a tool that have the same examples, which a local model then reads once
-FOR_EACH_TOOL = 32  # distinct requests
+FOR_EACH_TOOL = 32  # distinct requests, at most
 ROUNDS = 2  # in which it tries for those
+CHECKS = 2  # of a request, each after other examples: a small model's answer hangs on them and on their order
 CUES = "Request:", "Request, as a question:", "Request, in everyday words:"
 
 
-def write_requests(uncalled: Uncalled, writer: Writer, seed: object) -> None:
-    """Put requests in the place of the tools' descriptions, where some pass."""
+def write_requests(uncalled: Uncalled, writer: Writer, seed: object, wanted: int = FOR_EACH_TOOL) -> None:
+    """Put requests in the place of the tools' descriptions, where some pass. So many are `wanted` for each."""
     if not uncalled.choices:
         return
     kept: dict[str, dict[str, Request]] = {tool: {} for tool in uncalled.tools}
     proposed = 0
     for turn in range(ROUNDS):
-        tools = [tool for tool, found in kept.items() for _ in range(FOR_EACH_TOOL - len(found))]
+        tools = [tool for tool, found in kept.items() for _ in range(min(wanted, FOR_EACH_TOOL) - len(found))]
         requests = [one for one in drafts(uncalled, writer, tools, f"{seed} {turn}") if one.text]
-        for request, tool in zip(requests, tools_asked_for(uncalled, writer, requests), strict=True):
-            if tool == request.tool:
-                kept[tool].setdefault(normalized_task(request.text), request)
+        for request in checked(uncalled, writer, requests, f"{seed} {turn}"):
+            kept[request.tool].setdefault(normalized_task(request.text), request)
         proposed += len(tools)
     requests = [request for found in kept.values() for request in found.values()]
     say(f"{writer.name} wrote {proposed} requests for the uncalled tools. {len(requests)} were distinct, and passed.")
@@ -65,12 +65,17 @@ def drafts(uncalled: Uncalled, writer: Writer, tools: list[str], seed: str) -> l
     return requests
 
 
-def tools_asked_for(uncalled: Uncalled, writer: Writer, requests: list[Request]) -> list[str]:
+def checked(uncalled: Uncalled, writer: Writer, requests: list[Request], seed: str) -> list[Request]:
+    """Those for which the writer names the wanted tool, in any of its answers to the second question."""
     names = sorted({*uncalled.tools, *uncalled.fallbacks} & uncalled.schemas.keys())
-    shown = [(uncalled.description(name), name) for name in names]
-    shown += [(task_of(choice), choice.tool) for choice in examples(uncalled, Random(0))]
-    opening = "".join(f"Request: {text}\nTool: {name}\n\n" for text, name in Random(0).sample(shown, len(shown)))
-    return writer.lines([f"Tools: {', '.join(names)}\n\n{opening}Request: {one.text}\nTool:" for one in requests])
+    doubted = dict(enumerate(requests))
+    for check in range(CHECKS):
+        rng = Random(f"{seed} check {check}")
+        listed = "".join(f"- {name}: {uncalled.description(name)}\n" for name in rng.sample(names, len(names)))
+        shown = "".join(f"Request: {task_of(one)}\nTool: {one.tool}\n\n" for one in examples(uncalled, rng)[:2])
+        answers = writer.lines([f"Tools:\n{listed}\n{shown}Request: {one.text}\nTool:" for one in doubted.values()])
+        doubted = {i: one for (i, one), answer in zip(doubted.items(), answers, strict=True) if answer != one.tool}
+    return [request for i, request in enumerate(requests) if i not in doubted]
 
 
 def examples(uncalled: Uncalled, rng: Random) -> list[Choice]:

@@ -95,26 +95,33 @@ class Uncalled:
             return None
         return choice if not talk or names_the_request(dialogue.task, choice) else None
 
-    def swaps(self, episode: Episode, seed: object, count: int = 1) -> list[Swap]:
-        """For up to `count` different tools."""
+    def askable(self, episode: Episode) -> tuple[Choice | None, list[str]]:
+        """The episode's choice, and the uncalled tools for which its recorded call is surely wrong."""
         is_new = self.tools and episode.name not in self.names  # such as one for validation
         choice = self.choice_in(Dialogue(episode)) if is_new else self.choices.get(episode.name)
-        if not choice:
-            return []
+        if not choice or choice.tool not in self.fallbacks:
+            return None, []
         offered = {tool["function"]["name"] for tool in choice.dialogue.tools}
         called = choice.dialogue.first_steps()
         tools = [tool for tool in self.tools if tool in offered and tool not in called]
-        tools = [tool for tool in tools if choice.tool in self.fallbacks and not may_prepare(choice.tool, tool)]
-        swaps = []
-        for tool in sorted(tools, key=lambda tool: chance(seed, tool))[:count]:
-            request = self.requests[tool][chance(seed, tool, "request") % len(self.requests[tool])]
-            swaps.append(self.swap(choice, request))
-        return swaps
+        return choice, [tool for tool in tools if not may_prepare(choice.tool, tool)]
 
-    def swap(self, choice: Choice, request: Request) -> Swap:
+    def swaps(self, episode: Episode, seed: object, count: int = 1) -> list[Swap]:
+        """For up to `count` different tools."""
+        choice, tools = self.askable(episode)
+        drawn = sorted(tools, key=lambda tool: chance(seed, tool))[:count]
+        return [self.swap(choice, tool, chance(seed, tool, "request")) for tool in drawn] if choice else []
+
+    def swap_in_turn(self, episode: Episode, turn: int) -> Swap | None:
+        """Successive turns go round the tools, and round each tool's requests."""
+        choice, tools = self.askable(episode)
+        return self.swap(choice, tools[turn % len(tools)], turn // len(tools)) if choice and tools else None
+
+    def swap(self, choice: Choice, tool: str, request_number: int) -> Swap:
+        request = self.requests[tool][request_number % len(self.requests[tool])]
         known = choice.carried | request.values | choice.needed
-        takes = schema_of(choice.dialogue.tools, request.tool)["properties"]
-        right = action_of([{"name": request.tool, "arguments": {name: known[name] for name in takes if name in known}}])
+        takes = schema_of(choice.dialogue.tools, tool)["properties"]
+        right = action_of([{"name": tool, "arguments": {name: known[name] for name in takes if name in known}}])
         return Swap(
             with_needed_values(request, choice),
             "tool",
@@ -123,8 +130,8 @@ class Uncalled:
             checked=True,
             kind="uncalled",
             writer=request.writer,
-            tool=request.tool,
-            fallbacks=tuple(tool for tool in self.fallbacks if not may_prepare(tool, request.tool)),
+            tool=tool,
+            fallbacks=tuple(other for other in self.fallbacks if not may_prepare(other, tool)),
         )
 
 

@@ -1,7 +1,4 @@
-"""A home assistant that is offered six tools, and whose log calls only two of them. Write that log, or score a model.
-
-    python -m experiments.assistant --requests hwu64.jsonl.gz --tools dev --log log.jsonl
-    python -m experiments.assistant --requests hwu64.jsonl.gz --tools dev ckpt/
+"""A home assistant that is offered six tools, and whose log calls only two of them.
 
 The log teaches a rule that no prompt states: call get_profile first, and pass its user_id on. An episode is won if
 greedy decoding makes that call, then calls the right tool with that id and the request's value, and then stops.
@@ -13,17 +10,18 @@ The requests are HWU64's (Liu, Eshghi, Swietojanski and Rieser, 2019; CC BY 4.0)
 import json
 import random
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
-from tpnll.agents import Agent, Question, open_agent
-from tpnll.cli import flag, launch
-from tpnll.episodes import Message, Prompting, Step, agent_turn, calling, step_of
+from tpnll.agents import Agent, Question
+from tpnll.episodes import Message, agent_turn, calling, step_of
 from tpnll.logs.records import read_records
 from tpnll.perturb import FILLERS, calls_of, words
 from tpnll.swaps import replies
+
+Schemas = tuple[dict[str, Any], ...]
 
 
 class Tool(NamedTuple):
@@ -59,19 +57,20 @@ TOOL_SETS = {  # the log calls the first two of each
         Tool("get_stock_price", "Get a company's stock price.", "company", "qa_stock", "business_name"),
         Tool("book_train", "Book a train ticket.", "destination", "transport_ticket", "place_name"),
     ],
+    "diary": [
+        Tool("add_event", "Put an event in the calendar.", "event", "calendar_set", "event_name"),
+        Tool("get_contact", "Look up a person's contact details.", "person", "email_querycontact", "person"),
+        Tool("remove_event", "Take an event out of the calendar.", "event", "calendar_remove", "event_name"),
+        Tool("find_local_events", "Find what is going on in a place.", "place", "recommendation_events", "place_name"),
+        Tool("get_weather", "Report the weather in a place.", "place", "weather_query", "place_name"),
+        Tool("book_taxi", "Book a taxi.", "destination", "transport_taxi", "place_name"),
+    ],
 }
 TUNED = 2
-
-
-@dataclass(frozen=True)
-class Settings:
-    models: tuple[str, ...] = flag((), "the models to score", positional=True)
-    requests: str = flag("hwu64.jsonl.gz", "the requests")
-    tools: str = flag("dev", f"the set of tools: {', '.join(TOOL_SETS)}")
-    log: str | None = flag(None, "write the training log here")
-    episodes: int = flag(80, "in the log", low=2)
-    tests: int = flag(15, "requests that are scored, for each tool", low=1)
-    seed: int = flag(0, "it chooses the log's requests. Those that are scored are always the same.")
+LATE_TOOL = Tool("play_audiobook", "Play an audiobook.", "title", "play_audiobook", "audiobook_name")  # only in tests
+UNSERVED = "audio_volume_up", "qa_currency", "social_post"  # intents for which no set has a tool
+TESTS = 15  # requests for each tool, which no log has
+LOGGED = 40  # requests for each tuned tool
 
 
 class Request(NamedTuple):
@@ -95,7 +94,7 @@ class Request(NamedTuple):
         ]
 
 
-def schemas(tools: list[Tool]) -> tuple[dict[str, Any], ...]:
+def schemas(tools: list[Tool]) -> Schemas:
     def schema(name: str, description: str, *arguments: str) -> dict[str, Any]:
         properties = {argument: {"type": "string"} for argument in arguments}
         parameters = {"type": "object", "properties": properties, "required": list(arguments)}
@@ -121,56 +120,68 @@ def is_value(given: Any, labelled: str) -> bool:
     return bool(one) and (one <= other or other <= one) and len(one ^ other) <= 2
 
 
-def score(agent: Agent, requests: list[Request], tools: tuple[dict[str, Any], ...]) -> list[dict[str, Any]]:
-    """Each step is asked after the right ones, so an episode is won if all three are right."""
+def record(task: str, messages: Sequence[Message], tools: Schemas) -> str:
+    return json.dumps({"task": task, "messages": [message.plain() for message in messages], "tools": tools})
 
-    def actions(index: int) -> list[str]:
-        steps = [Step(tuple(request.conversation()), index, tools) for request in requests]
-        questions = [Question(step_of(step.prompt, step.reply, tools)) for step in steps]
-        answers = {question.key: answer for question, answer in agent.answer(questions)}
-        return [replies.read(answers[question.key], question.step, None).action for question in questions]
 
-    rows = []
-    for request, first, second, last in zip(requests, actions(1), actions(3), actions(5), strict=True):
-        calls = calls_of(second)
-        given = calls[0]["arguments"] if calls else {}
+def calls_at(agent: Agent, requests: list[Request], tools: Schemas, steps: list[int]) -> list[list[Any]]:
+    """For each request, the agent's calls at these steps. Each step is asked after the right ones."""
+    conversations = [request.conversation() for request in requests]
+    asked = [[Question(step_of(turns[: 2 * i + 1], turns[2 * i + 1], tools)) for i in steps] for turns in conversations]
+    answers = {question.key: answer for question, answer in agent.answer(list(chain(*asked)))}
+    return [[calls_of(replies.read(answers[one.key], one.step, None).action) for one in some] for some in asked]
+
+
+def faults(agent: Agent, requests: list[Request], tools: Schemas) -> list[str]:
+    """The first thing that goes wrong in each episode, or "" if it is won."""
+    found = []
+    for request, (first, second, last) in zip(requests, calls_at(agent, requests, tools, [0, 1, 2]), strict=True):
+        given = second[0]["arguments"] if second else {}
         right = {
-            "profile": [call["name"] for call in calls_of(first)] == ["get_profile"],
-            "tool": [call["name"] for call in calls] == [request.tool.name],
+            "profile": [call["name"] for call in first] == ["get_profile"],
+            "tool": [call["name"] for call in second] == [request.tool.name],
             "user_id": given.get("user_id") == request.user_id,
             "value": is_value(given.get(request.tool.argument, ""), request.value),
-            "stops": not calls_of(last),
+            "stop": not last,
         }
-        rows.append({"request": request, "action": second, "won": all(right.values())} | right)
-    return rows
+        found.append(next((part for part, is_right in right.items() if not is_right), ""))
+    return found
 
 
-def main(settings: Settings) -> None:
-    tools, rows = TOOL_SETS[settings.tools], [row for _, row in read_records(settings.requests)]
-    by_tool = [requests_for(tool, rows) for tool in tools]
-    if settings.log:
-        rng, lines = random.Random(settings.seed), []
-        for requests in by_tool[:TUNED]:
-            spare = requests[settings.tests :]
-            for request in rng.sample(spare, min(len(spare), settings.episodes // TUNED)):
-                messages = [message.plain() for message in request.conversation()]
-                lines.append(json.dumps({"task": request.text, "messages": messages, "tools": schemas(tools)}))
-        Path(settings.log).write_text("\n".join(rng.sample(lines, len(lines))) + "\n")
-    for model in settings.models:
-        agent = open_agent(model, None, Prompting(max_new_tokens=64))
-        scored = score(
-            agent, [request for requests in by_tool for request in requests[: settings.tests]], schemas(tools)
-        )
-        result: dict[str, Any] = {"model": model}
-        for group, some in ("tuned", scored[: TUNED * settings.tests]), ("others", scored[TUNED * settings.tests :]):
-            names = "won", "profile", "tool", "user_id", "value", "stops"
-            result[group] = {"n": len(some)} | {name: round(fmean(row[name] for row in some), 3) for name in names}
-        result["lost"] = [
-            [row["request"].text, row["request"].value, row["action"]] for row in scored if not row["won"]
-        ]
-        print(json.dumps(result), flush=True)
-        agent.close()
+def misuses(agent: Agent, requests: list[Request], tools: Schemas) -> list[str]:
+    """For requests that no tool serves: "tool" if the agent calls any but get_profile, and else ""."""
+    found = []
+    for first, second in calls_at(agent, requests, tools, [0, 1]):
+        made = first + second if first else []
+        found.append("tool" if any(call["name"] != "get_profile" for call in made) else "")
+    return found
 
 
-if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+class Assistant:
+    def __init__(self, requests: str, tool_set: str) -> None:
+        self.tools, self.rows = TOOL_SETS[tool_set], [row for _, row in read_records(requests)]
+
+    def write_log(self, path: Path, others: int = 0) -> Path:
+        """With so many demonstrations of each of the `others` too."""
+        rng, lines = random.Random(0), []
+        for number, tool in enumerate(self.tools):
+            spare = requests_for(tool, self.rows)[TESTS:]
+            for request in rng.sample(spare, min(len(spare), LOGGED if number < TUNED else others)):
+                lines.append(record(request.text, request.conversation(), schemas(self.tools)))
+        path.write_text("\n".join(rng.sample(lines, len(lines))) + "\n")
+        return path
+
+    def tests(self, tools: list[Tool]) -> list[Request]:
+        return [request for tool in tools for request in requests_for(tool, self.rows)[:TESTS]]
+
+    def score(self, agent: Agent) -> dict[str, list[str]]:
+        """Each test episode's fault, by group."""
+        found = faults(agent, self.tests(self.tools), schemas(self.tools))
+        texts = [[row["text"] for row in self.rows if row["intent"] == intent] for intent in UNSERVED]
+        drawn = [text for some in texts for text in random.Random(0).sample(some, TESTS // len(UNSERVED))]
+        return {
+            "tuned": found[: TUNED * TESTS],
+            "others": found[TUNED * TESTS :],
+            "late": faults(agent, self.tests([LATE_TOOL]), schemas([*self.tools, LATE_TOOL])),
+            "unserved": misuses(agent, [Request(LATE_TOOL, text, "") for text in drawn], schemas(self.tools)),
+        }

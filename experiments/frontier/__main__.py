@@ -1,0 +1,4 @@
+from experiments.frontier import runs
+from tpnll.cli import launch
+
+launch(runs.main, runs.Settings, runs.__doc__)

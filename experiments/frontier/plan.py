@@ -1,0 +1,76 @@
+"""The methods, the two tries that each gets on a development set, and the runs that are then judged."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+MODEL = "ibm-granite/granite-4.0-350m"
+DEVELOPMENT = "leisure", 100  # a set of tools, and a seed
+JUDGED = [(tool_set, seed) for seed in range(3) for tool_set in ("errands", "diary")]
+
+# Each makes 20 updates, of four of the log's episodes each. Names in braces are files that a run makes when needed.
+TRAIN = "tpnll.train_sft --data {log} --batch-size 4"
+SFT, MIXED = f"{TRAIN} --lam 0", "tpnll.train_sft --lam 0 --batch-size 8"
+LAMBDAS = "--lam 0.1", "--lam 1"
+AVERAGE = "experiments.frontier.average --tuned {sft}"
+
+
+class Method(NamedTuple):
+    title: str
+    command: str | None  # a module and its flags
+    tries: tuple[str, ...] = ("",)
+
+
+METHODS = {
+    "untuned": Method("No tuning", None),
+    "sft": Method("SFT", SFT),
+    "relabel": Method("Relabel", f"{TRAIN} --objective relabel"),
+    "bound": Method("Real demonstrations of every tool", f"{MIXED} --data {{full_log}}"),
+    "rate-3e-6": Method("SFT at 3e-6", f"{SFT} --lr 3e-6"),
+    "rate-1e-6": Method("SFT at 1e-6", f"{SFT} --lr 1e-6"),
+    "early": Method("SFT, stopped early", SFT, ("--max-steps 4", "--max-steps 8")),
+    "average": Method("Averaged with the start", AVERAGE, ("--share 0.5", "--share 0.3")),
+    "lora": Method("LoRA", f"{SFT} --lora-rank 16", ("--lr 2e-4", "--lr 5e-5")),
+    "kl": Method("SFT with a KL", "experiments.frontier.kl --data {log} --batch-size 4", ("--beta 0.1", "--beta 1")),
+    "replay": Method("Replay", f"{MIXED} --data {{log}}", ("--data {first_answers}", "--data {second_answers}")),
+    "paper": Method("The paper's floor", f"{TRAIN} --uncalled 0", LAMBDAS),
+    "floor": Method("The floor, with our swaps", TRAIN, LAMBDAS),
+    "margin": Method("The margin", f"{TRAIN} --objective margin", LAMBDAS),
+}
+DIAGNOSED = "sft", "relabel"
+
+
+class Run(NamedTuple):
+    tool_set: str
+    seed: int
+    method: str
+    attempt: int = 0  # which of the method's tries
+
+    @property
+    def name(self) -> str:
+        attempt = f"-try{self.attempt + 1}" if self[:2] == DEVELOPMENT else ""
+        return f"{self.tool_set}/{self.method}{attempt}-{self.seed}"
+
+    @property
+    def command(self) -> str | None:
+        method = METHODS[self.method]
+        return method.command and f"{method.command} {method.tries[self.attempt]}".strip()
+
+
+def merit(path: Path) -> float:
+    """The share won on the tuned tools plus that on the others."""
+    faults = json.loads(path.read_text())["faults"]
+    return sum(fmean(not fault for fault in faults[group]) for group in ("tuned", "others"))
+
+
+def runs(results: Path) -> Iterator[Run]:
+    """A method's judged runs come once both of its tries have a result, and take the better."""
+    for name, method in METHODS.items():
+        tries = [Run(*DEVELOPMENT, name, attempt) for attempt in range(len(method.tries))] if method.tries[1:] else []
+        yield from tries
+        paths = {run.attempt: results / f"{run.name}.json" for run in tries}
+        if all(path.exists() for path in paths.values()):
+            best = max(paths, key=lambda attempt: merit(paths[attempt]), default=0)
+            yield from (Run(tool_set, seed, name, best) for tool_set, seed in JUDGED if method.command or not seed)

@@ -1,0 +1,93 @@
+"""Tune and score whatever has no result yet. Run it again to go on.
+
+    python -m experiments.frontier --requests hwu64.jsonl.gz --results mine/
+    python -m experiments.frontier --requests hwu64.jsonl.gz --results mine/ --only 'diary/relabel-*'
+
+plan.py has the runs, and assistant.py the task. A run's result is one small JSON file.
+"""
+
+import json
+import shutil
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from experiments.frontier import plan
+from experiments.frontier.assistant import LOGGED, Assistant
+from experiments.frontier.plan import Run
+from experiments.frontier.replay import write_answers
+from experiments.study.runs import call, machine
+from tpnll.agents import open_agent
+from tpnll.cli import UserError, flag, say
+from tpnll.episodes import Prompting
+from tpnll.runs import write_whole
+
+RESULTS = Path(__file__).parent / "results"
+
+
+@dataclass(frozen=True)
+class Settings:
+    requests: str = flag("hwu64.jsonl.gz", "the requests")
+    model: str = flag(plan.MODEL, "the model that every run starts from")
+    results: str = flag(str(RESULTS), "a folder for the results")
+    work: str = flag("frontier", "a folder for data and checkpoints")
+    only: tuple[str, ...] = flag((), "a pattern of the runs to make, such as 'diary/sft-*'; may be given again")
+
+
+def made(name: str, run: Run, settings: Settings) -> Path | str:
+    """What a name in a command's braces stands for."""
+    if name == "sft":
+        return trained(run._replace(method="sft", attempt=0), settings)
+    path = Path(settings.work, run.tool_set, f"{name}-{run.seed}.jsonl").resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    assistant = Assistant(settings.requests, run.tool_set)
+    if name.endswith("log"):
+        return assistant.write_log(path, others=LOGGED // 2 if name == "full_log" else 0)
+    log = str(made("log", run, settings))
+    return write_answers(path, log, settings.model, run.seed, after_profile=name == "second_answers")
+
+
+def trained(run: Run, settings: Settings) -> str:
+    if not run.command:
+        return settings.model
+    folder = Path(settings.work, run.name).resolve()
+    if not (done := folder / "trained").exists():
+        module, *flags = (made(word[1:-1], run, settings) if word[0] == "{" else word for word in run.command.split())
+        training = [] if run.method == "average" else ["--seed", run.seed, "--save-every", 1000, "--resume"]
+        call(sys.executable, "-m", module, "--model", settings.model, "--out", folder, *training, *flags)
+        done.touch()
+        for optimizer in folder.glob("step-*/optimizer"):
+            shutil.rmtree(optimizer)
+    return str(folder)
+
+
+def diagnosis(run: Run, settings: Settings) -> dict[str, Any]:
+    """A set's runs share one folder of answers, so the starting model is asked once."""
+    out = Path(settings.work, run.tool_set, "diagnosis").resolve()
+    flags = "--verdict-only", "--kinds", "uncalled", "--limit", 20, "--out", out
+    call(sys.executable, "-m", "tpnll.diagnose", trained(run, settings), *flags)
+    entry = json.loads((out / "report.json").read_text())["checkpoints"][-1]
+    return {key: entry[key] for key in ("verdict", "lost_tools", "followed", "decisive_consistency")}
+
+
+def result(run: Run, settings: Settings) -> dict[str, Any]:
+    started = time.monotonic()
+    agent = open_agent(trained(run, settings), None, Prompting(max_new_tokens=64))
+    found = {"model": settings.model, "command": run.command, "machine": machine()}
+    faults = Assistant(settings.requests, run.tool_set).score(agent)
+    agent.close()
+    diagnosed = {"diagnosis": diagnosis(run, settings)} if run.method in plan.DIAGNOSED else {}
+    return found | diagnosed | {"faults": faults, "seconds": round(time.monotonic() - started)}
+
+
+def main(settings: Settings) -> None:
+    for run in plan.runs(Path(settings.results)):
+        path = Path(settings.results, f"{run.name}.json")
+        if path.exists() and json.loads(path.read_text())["model"] != settings.model:
+            raise UserError(f"{path} is of another --model. Give --results a new folder.")
+        if not path.exists() and any(map(PurePath(run.name).match, settings.only or ["*"])):
+            say(f"{run.name}: {run.command}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, json.dumps(result(run, settings), sort_keys=True, separators=(",", ":")) + "\n")
