@@ -1,4 +1,4 @@
-"""The KL baseline: SFT plus β · KL(starting model ‖ model), over the whole vocabulary at each of the log's reply tokens.
+"""The KL baseline: SFT plus β · KL(starting model ‖ model), over the whole vocabulary at each reply token.
 
 It has all the flags of train_sft.py, and runs on one rank. In metrics.jsonl, `sft` includes the KL term.
 """
