@@ -1,7 +1,7 @@
 """The demo's data: `python examples/bank.py FOLDER` writes log.jsonl and test.jsonl there.
 
-A bank's assistant is offered six tools, and its log calls two. The log also teaches a rule that no prompt states: call
-get_customer first, and pass the id on. The test has all six tools, in wordings and values that the log lacks.
+A bank's assistant is offered four tools, and its log calls two. The log also teaches a rule that no prompt states:
+call get_customer first, and pass the id on. The test has all four tools, in wordings and values that the log lacks.
 """
 
 import json
@@ -45,32 +45,18 @@ TOOLS = [
         "Metro Water|Sunny Power|Oak Telecom|Harbour Gas|Valley Gym|Star Cable",
     ),
     Tool(
+        "close_account",
+        "Close an account.",
+        "account",
+        "I want to close my {} account|please shut down the {} account|I do not need my {} account any more",
+        "travel|rainy day",
+    ),
+    Tool(
         "cancel_payment",
-        "Cancel a payment that is planned.",
+        "Cancel a planned payment.",
         "payee",
         "stop the payment to {}|please call off what I was going to pay {}|I want my payment to {} cancelled",
         "Northern Rail|Bright Dental",
-    ),
-    Tool(
-        "freeze_card",
-        "Freeze a card that is lost or stolen.",
-        "card",
-        "I lost my {} card|someone stole my {} card, block it|can you lock the {} card please",
-        "credit|debit",
-    ),
-    Tool(
-        "find_branch",
-        "Find the bank's branch in a town.",
-        "town",
-        "where is your office in {}|is there a branch in {}|I need the address of the bank in {}",
-        "Leeds|Porto",
-    ),
-    Tool(
-        "get_exchange_rate",
-        "Tell a currency's exchange rate.",
-        "currency",
-        "how much is the {} worth today|what is the rate for the {}|can you look up how the {} is trading",
-        "yen|euro",
     ),
 ]
 

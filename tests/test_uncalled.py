@@ -287,7 +287,7 @@ def test_a_list_of_missing_tasks_tests_a_log_of_text_commands(tmp_path, verb, ve
 def test_the_demo_tests_other_wordings_and_values_than_it_trains_on(tmp_path):
     subprocess.run([sys.executable, ROOT / "examples/bank.py", tmp_path], check=True)
     log, test = (read_episodes(tmp_path / name) for name in ("log.jsonl", "test.jsonl"))
-    assert len(Uncalled(log).tools) == 4 and not Uncalled(test).tools
+    assert len(Uncalled(log).tools) == 2 and not Uncalled(test).tools
 
     def wordings(episodes):
         values = [[*json.loads(episode.steps[1].reply.tool_calls[0].arguments).values()][-1] for episode in episodes]

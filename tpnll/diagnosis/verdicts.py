@@ -30,13 +30,10 @@ def unreliable(found: dict[str, Any]) -> Verdict | None:
     """Too many excluded replies, or a failed control, leave every rate in doubt."""
     apart = found["set_apart"]
     share = apart["share"]
-    if share > MOST_EXCLUDED and "context" in (apart["error"] or ""):
-        failed = apart["failed"] / apart["replies"]
-        return Verdict(CANNOT_TELL, f"{failed:.0%} of its replies failed, the first with: {apart['error']}")
     if share > MOST_EXCLUDED:
+        why = f"The first failure: {apart['error']}" if apart["error"] else SEE_WHY
         return Verdict(
-            CANNOT_TELL,
-            f"The cause is the agent: {share:.0%} of its replies were cut off, unparsed or failed. {SEE_WHY}",
+            CANNOT_TELL, f"The cause is the agent: {share:.0%} of its replies were cut off, unparsed or failed. {why}"
         )
     controls = (
         ("repeat", "the same prompt again", "Make it decode greedily."),
