@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from experiments.frontier import runs as frontier
 from experiments.study import figures, findings
 from experiments.study import runs as study
 from experiments.study.findings import OLD, WON, Claim, Figure, Reading
@@ -15,12 +16,18 @@ def arm(rows, key="old"):
     return {seed: {"worlds": {"named": [{key: x} for x in row]}} for seed, row in enumerate(rows)}
 
 
-def test_a_change_has_students_interval():
-    found = findings.change(arm([[0.5] * 4] * 3), arm([[0.6] * 4, [0.7] * 4, [0.8] * 4]), OLD)
-    for seeds, student in (3, 4.303), (6, 2.571), (10, 2.262), (31, 2.042):  # from a table of t
-        low, high = found.interval(seeds)
-        assert (low + high) / 2 == pytest.approx(0.2)
-        assert (high - low) / 2 == pytest.approx(student * 0.1 / math.sqrt(seeds), rel=5e-3)
+@pytest.mark.parametrize(("seeds", "student"), [(3, 4.303), (6, 2.571), (10, 2.262), (31, 2.042)])  # from a table of t
+def test_a_change_has_students_interval(seeds, student):
+    gains = np.linspace(0.1, 0.3, seeds)
+    low, high = findings.change(arm([[0.5]] * seeds), arm([[0.5 + gain] for gain in gains]), OLD).interval()
+    assert (low + high) / 2 == pytest.approx(0.2)
+    assert (high - low) / 2 == pytest.approx(student * gains.std(ddof=1) / math.sqrt(seeds), rel=5e-3)
+
+
+def test_an_interval_holds_only_possible_values():
+    wild = arm([[0], [1], [0.5]])
+    assert figures.cell(findings.level(wild, OLD)) == "0.50 (0.00–1.00)"
+    assert figures.cell(findings.change(wild, arm([[1], [0], [0.2]]), OLD)) == "−0.10 (−1.00 to +1.00)"
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.5, 0.95])
@@ -34,7 +41,7 @@ def test_the_interval_of_a_win_rate_covers_the_truth_when_seeds_and_worlds_both_
 
 
 def test_seeds_that_lose_every_game_leave_wilsons_bound():
-    assert figures.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 ±0.05"
+    assert figures.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 (0.00–0.05)"
 
 
 def test_a_change_takes_only_the_seeds_that_both_have():
@@ -45,25 +52,26 @@ def test_a_change_takes_only_the_seeds_that_both_have():
 @pytest.mark.parametrize(
     ("seeds", "options", "verdict"),
     [
-        ([0.2, 0.21, 0.22], {}, "*reproduced*"),
-        ([0.2, 0.21], {}, "about 3 seeds would settle it"),
-        ([0.0, 0.1, 0.2], {}, "about 7 seeds would settle it"),  # t is 2.571 at six, and 2.447 at seven
-        ([-0.01, 0.0, 0.01], {}, "*not reproduced*"),
-        ([-0.01, 0.0, 0.01], {"size": 0.02}, "about 4 seeds would settle it"),
-        ([-0.2, -0.21, -0.22], {"sign": -1, "size": -0.05}, "*reproduced*"),
-        ([0.2, 0.21, 0.22], {"sign": -1, "size": -0.05}, "*not reproduced*"),
-        ([0.1, 0.2, 0.3], {"bar": 0.2, "size": 0.2}, "1,000 seeds may not settle it"),
+        ([0.2, 0.21, 0.22], {}, "reproduced"),
+        ([0.2, 0.21], {}, "undecided"),
+        ([0.0, 0.1, 0.2], {}, "undecided"),
+        ([-0.01, 0.0, 0.01], {}, "not reproduced"),
+        ([-0.01, 0.0, 0.01], {"size": 0.02}, "undecided"),
+        ([-0.2, -0.21, -0.22], {"sign": -1, "size": -0.05}, "reproduced"),
+        ([0.2, 0.21, 0.22], {"sign": -1, "size": -0.05}, "not reproduced"),
+        ([0.1, 0.2, 0.3], {"bar": 0.2, "size": 0.2}, "undecided"),
     ],
 )
 def test_verdicts(seeds, options, verdict):
-    assert Claim("", "", Figure(list(map(Reading, seeds))), **options).verdict == verdict
+    assert Claim("", "", Figure([Reading(seed, is_difference=True) for seed in seeds]), **options).verdict == verdict
 
 
 def test_the_pages_hold_what_the_committed_results_give():
-    tables, pages = figures.tables(study.RESULTS), "".join(path.read_text() for path in study.PAGES)
-    blocks = re.findall(r"(?s)<!-- (\w+) -->\n(.*?)\n<!-- end -->", pages)
-    assert dict(blocks) == {name: table for name, table in tables.items() if table}
-    assert all(tables[name] == block for name, block in blocks)
+    tables = figures.tables(study.RESULTS) | frontier.figures.tables(frontier.RESULTS)
+    blocks = re.findall(
+        r"(?s)<!-- (\w+) -->\n(.*?)\n<!-- end -->", "".join(page.read_text() for page in frontier.PAGES)
+    )
+    assert sorted(blocks) == sorted(tables.items())
 
 
 def test_the_committed_results_share_a_dtype():

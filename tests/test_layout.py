@@ -109,3 +109,16 @@ def test_every_public_name_in_the_docs_exists():
     assert len(rows) > 5
     for module, names in rows:
         assert all(hasattr(importlib.import_module(module), name) for name in re.findall(r"`(\w+)`", names)), module
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings], (
+                    page.name,
+                    anchor,
+                )

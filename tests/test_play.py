@@ -328,9 +328,8 @@ def test_the_held_out_tasks_are_what_play_lists(capfd):
     assert capfd.readouterr().out == HELD_OUT_TASKS.read_text()
 
 
-@pytest.mark.parametrize("name", ["doors.py", "gym_wrapper.py"])
-def test_the_docs_show_the_example_in_full(name):
-    assert f"```python\n{(ROOT / 'examples' / name).read_text()}```" in (ROOT / "docs/environments.md").read_text()
+def test_the_docs_show_the_example_in_full():
+    assert f"```python\n{(ROOT / 'examples/doors.py').read_text()}```" in (ROOT / "docs/environments.md").read_text()
 
 
 @pytest.mark.parametrize("flags", [("--temperature", 2), ("--prompt", "window"), ("--template-kwargs", "{}")])

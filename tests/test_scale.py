@@ -331,4 +331,4 @@ def test_qwen3_8b_shards_to_the_bytes_in_the_docs(world, lora_rank, commands, tm
     succeed("train_sft.py", (qwen3_8b_bytes, commands.model, world, lora_rank, tmp_path / "bytes"))
     flags = " ".join([f"--lora-rank {lora_rank}"] * (lora_rank > 0) + ["--fsdp"] * (world > 1))
     row = f"| {f'`{flags}`' if flags else 'none'} | {world} | {int((tmp_path / 'bytes').read_text()) / 1e9:.1f} |"
-    assert row in (ROOT / "docs/scale.md").read_text()
+    assert row in (ROOT / "docs/training.md").read_text()

@@ -179,12 +179,11 @@ def test_a_chat_file_trains_its_labels_alone_in_both_ways_that_the_docs_show(scr
     train_sft.main(train_sft.Settings(**flags, objective="relabel", chat_file="corrected.jsonl"))
     assert "1 more were duplicates" in capsys.readouterr().err
 
-    def trainer_of(code):
-        names = {"model": script[0]["model"], "config": trl.SFTConfig("out", **QUIET)}
-        exec(code.replace("trainer.train()", ""), names)
-        return names["trainer"]
-
-    ours, plain = map(trainer_of, re.findall(r"```python\n(.*?)```", (ROOT / "docs/fixing.md").read_text(), re.S))
+    names = {"model": script[0]["model"], "config": trl.SFTConfig("out", **QUIET)}
+    (code,) = re.findall(r"```python\n(.*?)trainer.train", (ROOT / "docs/training.md").read_text(), re.S)
+    exec(code, names)
+    rows = datasets.load_dataset("json", data_files="corrected.jsonl", split="train")
+    ours, plain = FloorSFTTrainer(names["model"], names["config"], train_dataset=rows, lam=0), names["trainer"]
     (step,) = ours.tokenized(0, 0)
     (labels,) = plain.data_collator([plain.train_dataset[0]])["labels"]
     for tokens in step.reply, labels[labels != -100]:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +25,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tpnll.diagnosis.site_verdicts import lost_tools
 from tpnll.logs.trajectories import read_episodes
 from tpnll.parallel import Model
-from tpnll.swaps.uncalled import Uncalled
+from tpnll.swaps.requests import checked
+from tpnll.swaps.uncalled import Request, Uncalled
 
 schema = runpy.run_path(ROOT / "examples/bank.py")["schema"]
 TOOLS = [
@@ -160,6 +162,26 @@ def test_there_is_no_swap_where_the_recorded_call_may_stay_right(tmp_path, episo
     assert uncalled_swaps(tmp_path, episode) == []
 
 
+def test_a_request_that_the_writer_doubts_gets_one_more_chance(tmp_path):
+    uncalled = Uncalled(read_episodes(write_records(tmp_path / "log.jsonl", garden_log(6))))
+    answers = {"Mow.": ["mow_lawn"], "Cut it.": ["water_bed", "mow_lawn"], "Dry?": ["water_bed", "sow_seeds"]}
+    requests = [Request("mow_lawn", text, {}, "") for text in answers]
+
+    def lines(texts):
+        return [answers[re.search(r"(.*)\nTool:$", text)[1].removeprefix("Request: ")].pop(0) for text in texts]
+
+    assert checked(uncalled, SimpleNamespace(lines=lines), requests, "0") == requests[:2]
+
+
+def test_turns_go_round_every_request_of_every_tool_before_one_comes_again(tmp_path):
+    episodes = read_episodes(write_records(tmp_path / "log.jsonl", garden_log(6)))
+    uncalled = Uncalled(episodes)
+    requests = [Request(tool, f"{tool} {n}", {}, "") for n in range(3) for tool in uncalled.tools]
+    uncalled.take(requests)
+    drawn = [uncalled.swap_in_turn(episode, turn).replacement for turn, episode in enumerate(episodes)]
+    assert drawn == [request.text for request in requests]
+
+
 def scribe(messages, tools):
     """It also writes requests for the wrong tool, which its answer to the second question gives away."""
     text = messages[-1]["content"]
@@ -261,7 +283,7 @@ def test_a_run_says_what_it_protects_and_the_starting_model_writes(model, tmp_pa
     assert "does not protect mow_lawn, open_vent" in capsys.readouterr().err
     sft(f"{command} --objective relabel")  # a random model's requests all fail the check
     assert re.search(
-        r"wrote 128 requests.* 0 were.*open_vent: \d swaps, from its description", capsys.readouterr().err, re.S
+        r"wrote 12 requests.* 0 were.*open_vent: \d swaps, from its description", capsys.readouterr().err, re.S
     )
     assert {row["replacement"] for row in rows("ckpt")} == {"Mow the lawn.", "Open a vent."}
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MODEL = "ibm-granite/granite-4.0-350m"
 DEVELOPMENT = "leisure", 100  # a set of tools, and a seed
@@ -59,10 +59,13 @@ class Run(NamedTuple):
         return method.command and f"{method.command} {method.tries[self.attempt]}".strip()
 
 
+def share_won(result: Any, group: str) -> float:
+    return fmean(not fault for fault in result["faults"][group])
+
+
 def merit(path: Path) -> float:
-    """The share won on the tuned tools plus that on the others."""
-    faults = json.loads(path.read_text())["faults"]
-    return sum(fmean(not fault for fault in faults[group]) for group in ("tuned", "others"))
+    result = json.loads(path.read_text())
+    return share_won(result, "tuned") + share_won(result, "others")
 
 
 def runs(results: Path) -> Iterator[Run]:

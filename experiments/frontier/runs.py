@@ -1,7 +1,8 @@
-"""Tune and score whatever has no result yet. Run it again to go on.
+"""Tune and score whatever has no result yet, and write the tables and the plot. Run it again to go on.
 
     python -m experiments.frontier --requests hwu64.jsonl.gz --results mine/
     python -m experiments.frontier --requests hwu64.jsonl.gz --results mine/ --only 'diary/relabel-*'
+    python -m experiments.frontier --tables-only
 
 plan.py has the runs, and assistant.py the task. A run's result is one small JSON file.
 """
@@ -14,26 +15,27 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from experiments.frontier import plan
+from experiments.frontier import figures, plan
 from experiments.frontier.assistant import LOGGED, Assistant
 from experiments.frontier.plan import Run
 from experiments.frontier.replay import write_answers
-from experiments.study.runs import call, machine
+from experiments.study.runs import ROOT, call, machine
 from tpnll.agents import open_agent
 from tpnll.cli import UserError, flag, say
 from tpnll.episodes import Prompting
 from tpnll.runs import write_whole
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS, PAGES = Path(__file__).parent / "results", [ROOT / "docs/results.md", ROOT / "README.md"]
 
 
 @dataclass(frozen=True)
 class Settings:
     requests: str = flag("hwu64.jsonl.gz", "the requests")
     model: str = flag(plan.MODEL, "the model that every run starts from")
-    results: str = flag(str(RESULTS), "a folder for the results")
+    results: str | None = flag(None, "a folder for raw results and their page (default: ours, and docs/results.md)")
     work: str = flag("frontier", "a folder for data and checkpoints")
     only: tuple[str, ...] = flag((), "a pattern of the runs to make, such as 'diary/sft-*'; may be given again")
+    tables_only: bool = flag(False, "make no run")
 
 
 def made(name: str, run: Run, settings: Settings) -> Path | str:
@@ -83,11 +85,16 @@ def result(run: Run, settings: Settings) -> dict[str, Any]:
 
 
 def main(settings: Settings) -> None:
-    for run in plan.runs(Path(settings.results)):
-        path = Path(settings.results, f"{run.name}.json")
+    results = Path(settings.results or RESULTS)
+    results.mkdir(parents=True, exist_ok=True)
+    for run in [] if settings.tables_only else plan.runs(results):
+        path = results / f"{run.name}.json"
         if path.exists() and json.loads(path.read_text())["model"] != settings.model:
             raise UserError(f"{path} is of another --model. Give --results a new folder.")
         if not path.exists() and any(map(PurePath(run.name).match, settings.only or ["*"])):
             say(f"{run.name}: {run.command}")
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, json.dumps(result(run, settings), sort_keys=True, separators=(",", ":")) + "\n")
+    pages = [results / "results.md"] if settings.results else PAGES
+    figures.write(results, *pages)
+    say(f"Tables: {pages[0]}")

@@ -1,4 +1,4 @@
-"""The study's tables and plots. A page's tables stand between `<!-- name -->` and `<!-- end -->`; its prose is kept."""
+"""The study's tables. On a page they stand between `<!-- name -->` and `<!-- end -->`; its prose is kept."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from experiments.study import findings, plan, toy
-from experiments.study.findings import OLD, RIGHT, TUNED_WON, WON, Arm, Figure, Measure, change, level, mean, probed
+from experiments.study.findings import TUNED_WON, WON, Arm, Figure, Measure, level, mean
 from tpnll.diagnosis.plots import panels
 from tpnll.runs import write_whole
 
@@ -27,14 +27,8 @@ TITLES = {
     "grpo-k0": "GRPO, `--k 0`",
     "grpo-k20": "GRPO, `--k 20`",
 }
-UNNAMED_WON = mean("unnamed", "score")
-ALFWORLD = {"Heat: won": TUNED_WON, "Cool: P(old)": OLD, "P(right)": RIGHT, "Won": WON}
-UNNAMED = {"Clean: P(old)": mean("unnamed", "old"), "Its P(right)": mean("unnamed", "right"), "Its wins": UNNAMED_WON}
-ELSEWHERE = {"Tuned type: score": TUNED_WON, "Named type: P(old)": OLD, "P(right)": RIGHT, "Score": WON}
-PROBED = (
-    *("held_out_decisive_consistency", "decisive_consistency", "consistency", "hit"),
-    *("attention.task", "attention.observation", "knockout", "knockout_control"),
-)
+ALFWORLD = {"Heat games won": TUNED_WON, "Cool games won": WON, "Clean games won": mean("unnamed", "score")}
+ELSEWHERE = {"Score on the tuned type": TUNED_WON, "Score on the named type": WON}
 
 
 def read(results: Path) -> dict[str, Arm]:
@@ -46,13 +40,15 @@ def read(results: Path) -> dict[str, Arm]:
     return arms
 
 
-def cell(figure: Figure | None, signed: bool = False) -> str:
+def cell(figure: Figure | None) -> str:
+    """The mean and, from two seeds on, its interval."""
     if not figure:
         return "–"
-    half = figure.interval()[1] - figure.value
-    digits = 3 if signed and abs(figure.value) + half < 0.03 else 2  # shares of attention change by thousandths
-    value = f"{figure.value:{'+' * signed}z.{digits}f}".replace("-", "−")
-    return f"{value} ±{half:.{digits}f}" if figure.seeds[1:] else value
+    numbers = figure.value, *figure.interval()
+    digits = 3 if figure.is_difference and max(map(abs, numbers)) < 0.03 else 2  # attention changes by thousandths
+    sign, to = ("+", " to ") if figure.is_difference else ("", "–")
+    value, low, high = (f"{number:{sign}z.{digits}f}".replace("-", "−") for number in numbers)
+    return f"{value} ({low}{to}{high})" if figure.seeds[1:] else value
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -60,36 +56,13 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]]) if lines[1:] else ""
 
 
-def titled(arms: dict[str, Arm], env: str, names: Iterable[str] = TITLES) -> dict[str, Arm]:
-    return {TITLES[name]: arm for name in names if (arm := arms[f"{env.lower()}/{name}"])}
+def titled(arms: dict[str, Arm], env: str) -> dict[str, Arm]:
+    return {title: arm for name, title in TITLES.items() if (arm := arms[f"{env.lower()}/{name}"])}
 
 
 def levels(arms: dict[str, Arm], measures: dict[str, Measure]) -> str:
     rows = ([title, len(arm), *(cell(level(arm, one)) for one in measures.values())] for title, arm in arms.items())
     return table(["", "Seeds", *measures], rows)
-
-
-def aim(arms: dict[str, Arm]) -> str:
-    """Each objective against its own generalist."""
-    generalist, rows = arms["alfworld/generalist"], []
-    for title, arm in titled(arms, "alfworld", plan.OBJECTIVES).items():
-        kept = []
-        for seed in sorted(arm.keys() & generalist.keys()):
-            now, before = WON(arm[seed]), WON(generalist[seed])
-            kept.append(f"{now.value / before.value:.0%}" if now and before and before.value else "–")
-        rows.append([title, ", ".join(kept), cell(change(generalist, arm, TUNED_WON), signed=True)])
-    return table(["", "The generalist's cool wins that are kept, by seed", "Change in heat games won"], rows)
-
-
-def training(arms: dict[str, Arm]) -> str:
-    sft, paper = arms["alfworld/sft"], arms["alfworld/paper"]
-    columns = {"Before tuning": (sft, 0), "SFT, halfway": (sft, 1), "SFT, end": (sft, -1)}
-    columns |= {"Paper's floor, halfway": (paper, 1), "Paper's floor, end": (paper, -1)}
-    rows = []
-    for name in PROBED if sft else ():
-        found = [level(arm, probed(name, checkpoint)) for arm, checkpoint in columns.values()]
-        rows.append([f"`{name}`", *(f"{figure.value:z.3f}".replace("-", "−") if figure else "–" for figure in found)])
-    return table(["", *columns], rows)
 
 
 def choices(results: Path) -> str:
@@ -126,42 +99,21 @@ def machines(arms: dict[str, Arm]) -> str:
 def tables(results: Path) -> dict[str, str]:
     arms = read(results)
     claims = (
-        [claim.paper, claim.measure, cell(claim.figure, signed="minus" in claim.measure), claim.verdict]
+        [claim.paper, claim.measure, cell(claim.figure), f"*{claim.verdict}*"]
         for claim in findings.claims(arms)
         if claim.figure and claim.figure.seeds[1:]
     )
     elsewhere = {
         f"{env}: {title}": arm for env in ("ScienceWorld", "WebShop") for title, arm in titled(arms, env).items()
     }
-    headline = titled(arms, "alfworld", ["generalist", "sft", "paper", "margin", "relabel"])
     return {
-        "headline": levels(headline, {"Heat games won": TUNED_WON, "Cool games won": WON}),
-        "alfworld": levels(titled(arms, "alfworld"), ALFWORLD | UNNAMED),
-        "aim": aim(arms),
-        "training": training(arms),
+        "alfworld": levels(titled(arms, "alfworld"), ALFWORLD),
         "elsewhere": levels(elsewhere, ELSEWHERE),
         "claims": table(["The paper", "Our measure", "Our figure", "Verdict"], claims),
         "choices": choices(results),
         "machines": machines(arms),
         "from_scratch": from_scratch(results),
     }
-
-
-def main_plot(arms: dict[str, Arm], path: Path) -> None:
-    figure, three = panels(1, 3, 1.2 + 0.28 * len(arms))
-    measures = {"Heat: tuned on": TUNED_WON, "Cool: named by swaps": WON, "Clean: not named": UNNAMED_WON}
-    for panel, (title, measure) in zip(three, measures.items(), strict=True):
-        for row, arm in enumerate(arms.values()):
-            if found := level(arm, measure):
-                colour, count = "C0" if row else "0.4", len(found.seeds)
-                panel.barh(row, found.value, 0.7, color=colour, alpha=0.3)
-                heights = [row + 0.1 * (seed - (count - 1) / 2) for seed in range(count)]  # so that equal ones show
-                panel.plot(found.seeds, heights, "o", color=colour, markersize=3.5, clip_on=False)
-        labels = [name.replace("`", "") if panel is three[0] else "" for name in arms]
-        panel.set(xlim=(0, 1), yticks=range(len(arms)), yticklabels=labels, title=title)
-        panel.invert_yaxis()
-    figure.supxlabel("Share of games won in new rooms. A dot is one seed, and a bar their mean.", fontsize=10)
-    figure.savefig(path, dpi=110)
 
 
 def toy_plot(path: Path) -> None:
@@ -176,20 +128,19 @@ def toy_plot(path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def filled(page: str, found: dict[str, str]) -> str:
-    """A block whose name is unknown stays as it is."""
+def fill(pages: Iterable[Path], found: dict[str, str]) -> None:
+    """Bring the pages' tables up to date, or start a page with every table. A block of another name stays as it is."""
 
     def block(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{found[match[1]]}\n<!-- end -->" if found.get(match[1]) else match[0]
 
-    return re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", block, page)
-
-
-def write(results: Path, page: Path, *quoting: Path) -> None:
-    """Bring a page and those that quote it up to date, or start one with every table. The plots go beside it."""
-    found = tables(results)
     blank = "".join(f"## {name}\n\n<!-- {name} -->\n<!-- end -->\n\n" for name in found)
-    for path in page, *quoting:
-        write_whole(path, filled(path.read_text(encoding="utf-8") if path.exists() else blank, found))
-    main_plot(titled(read(results), "alfworld"), page.with_suffix(".png"))
+    for path in pages:
+        page = path.read_text(encoding="utf-8") if path.exists() else blank
+        write_whole(path, re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", block, page))
+
+
+def write(results: Path, page: Path) -> None:
+    """The plot goes beside the page."""
+    fill([page], tables(results))
     toy_plot(page.with_name("toy.png"))

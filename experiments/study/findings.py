@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tpnll.intervals import Z
 
 STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # t at 97.5%, by the number of seeds
-FEWEST_SEEDS, MOST_SEEDS = 3, 1000
+FEWEST_SEEDS = 3
 # Where the paper gives no size, an effect below these counts as none. Attention's are about a tenth of the share.
 SMALLEST, SMALLEST_ON_TASK, SMALLEST_ON_OBSERVATION = 0.05, 0.003, 0.013
 
@@ -16,9 +16,10 @@ SMALLEST, SMALLEST_ON_TASK, SMALLEST_ON_OBSERVATION = 0.05, 0.003, 0.013
 class Reading(NamedTuple):
     value: float
     trials: float = math.inf  # of a rate: the games or steps that were counted
+    is_difference: bool = False  # of two shares, and so from -1 to 1
 
 
-Arm = dict[int, Any]  # the results of one arm, by seed
+Arm = dict[Any, Any]  # the results of one arm, by seed
 Measure = Callable[[Any], Reading | None]  # of one result
 
 
@@ -39,14 +40,14 @@ def probed(name: str, checkpoint: int = -1) -> Measure:
         found = result["diagnosis"][checkpoint]
         for key in name.split("."):
             found = found.get(key, {})
-        is_rate = not name.startswith(("attention", "knockout"))
+        is_rate = not name.startswith("attention")
         return None if found.get("value") is None else Reading(found["value"], found["n"] if is_rate else math.inf)
 
     return measure
 
 
 def minus(first: Reading | None, second: Reading | None) -> Reading | None:
-    return first and second and Reading(first.value - second.value, min(first.trials, second.trials))
+    return first and second and Reading(first.value - second.value, min(first.trials, second.trials), True)
 
 
 def gap(first: Measure, second: Measure) -> Measure:
@@ -70,18 +71,21 @@ class Figure(NamedTuple):
     def value(self) -> float:
         return fmean(self.seeds)
 
-    def interval(self, seeds: int | None = None) -> tuple[float, float]:
-        """Student's at 95%; or what it would be with so many seeds, if the mean and the spread stayed.
+    @property
+    def is_difference(self) -> bool:
+        return self.readings[0].is_difference
+
+    def interval(self) -> tuple[float, float]:
+        """Student's at 95%, cut to the values that are possible.
 
         Seeds can agree on a rate by luck, so it is never narrower than Wilson's for trials that all agree.
         """
-        seeds = seeds or len(self.readings)
-        if len(self.readings) < 2:
-            return -math.inf, math.inf
-        student = STUDENT.get(seeds) or Z + 2.4 / (seeds - 2)  # within 0.5% of t
-        trials = seeds * fmean(reading.trials for reading in self.readings)
-        half = max(student * stdev(self.seeds) / math.sqrt(seeds), Z**2 / (trials + Z**2))
-        return self.value - half, self.value + half
+        seeds, half = len(self.readings), math.inf
+        if seeds > 1:
+            student = STUDENT.get(seeds) or Z + 2.4 / (seeds - 2)  # within 0.5% of t
+            trials = sum(reading.trials for reading in self.readings)
+            half = max(student * stdev(self.seeds) / math.sqrt(seeds), Z**2 / (trials + Z**2))
+        return max(self.value - half, -1 if self.is_difference else 0), min(self.value + half, 1)
 
 
 def over_seeds(readings: list[Reading | None]) -> Figure | None:
@@ -107,21 +111,14 @@ class Claim(NamedTuple):
     bar: float = 0.0
     size: float = SMALLEST  # the paper's own effect, where it gives one
 
-    def settled(self, seeds: int) -> str | None:
-        assert self.figure
-        least, most = sorted(self.sign * bound for bound in self.figure.interval(seeds))
-        if least > self.sign * self.bar:
-            return "reproduced"
-        return "not reproduced" if most < self.sign * self.size else None
-
     @property
     def verdict(self) -> str:
-        assert self.figure
-        run = len(self.figure.seeds)
-        needed = next((seeds for seeds in range(max(run, FEWEST_SEEDS), MOST_SEEDS) if self.settled(seeds)), None)
-        if needed == run:
-            return f"*{self.settled(run)}*"
-        return f"about {needed} seeds would settle it" if needed else f"{MOST_SEEDS:,} seeds may not settle it"
+        if not self.figure or len(self.figure.seeds) < FEWEST_SEEDS:
+            return "undecided"
+        least, most = sorted(self.sign * bound for bound in self.figure.interval())
+        if least > self.sign * self.bar:
+            return "reproduced"
+        return "not reproduced" if most < self.sign * self.size else "undecided"
 
 
 def claims(arms: dict[str, Arm]) -> Iterator[Claim]:

@@ -1,4 +1,4 @@
-"""The study: train, measure and diagnose whatever has no result yet, and write the tables and plots.
+"""The study: train, measure and diagnose whatever has no result yet, and write the tables.
 
     python -m experiments.study                   # run it again to go on
     python -m experiments.study --only 'alfworld/floor-*'
@@ -31,7 +31,7 @@ from tpnll.runs import write_whole
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-RESULTS, PAGES = HERE / "results", [ROOT / "docs/results.md", ROOT / "docs/study.md", ROOT / "README.md"]
+RESULTS, PAGE = HERE / "results", ROOT / "docs/results.md"
 KEPT_METRICS = "sft", "active", "labels", "success", "swapped", "flat_groups", "tokens", "seconds"
 
 
@@ -134,6 +134,6 @@ def main(settings: Settings) -> None:
                 rounded = json.loads(json.dumps(study.result(run)), parse_float=lambda x: float(f"{float(x):.4g}"))
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_whole(path, json.dumps(rounded, sort_keys=True, separators=(",", ":")) + "\n")
-    pages = [results / "results.md"] if settings.results else PAGES
-    figures.write(results, *pages)
-    say(f"Tables: {pages[0]}")
+    page = results / "results.md" if settings.results else PAGE
+    figures.write(results, page)
+    say(f"Tables: {page}")

@@ -201,4 +201,4 @@ def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
         say(f"{len(lines) - len(distinct):,} more were duplicates, with the same prompt and label, and are left out.")
     if unfinished:
         say(f"{unfinished:,} calls of uncalled tools lack arguments, and are left out. A --writer can give those.")
-    say("Train on each example's last message alone. docs/fixing.md shows how in TRL, which ignores `weight`.")
+    say("Train on each example's last message alone. docs/training.md shows how in TRL, which ignores `weight`.")
