@@ -107,8 +107,9 @@ def verdict(found: dict[str, Any]) -> Verdict:
             reasons[3:] = [f"The table has {len(reasons) - 3} more."]
         reasons = reasons or [part.reason for part in of_kinds if part.verdict == worst]  # a site says more
         if reasons and found.get("lost_tools"):
-            lost = ", ".join(found["lost_tools"])
-            reasons.insert(0, f"It has lost tools that the log seldom or never calls: {lost}.")
+            has_start = any("used_at_start" in site for site in found["sites"])
+            fault, lost = "has lost" if has_start else "fails to use", ", ".join(found["lost_tools"])
+            reasons.insert(0, f"It {fault} tools that the log seldom or never calls: {lost}.")
         if reasons:
             return Verdict(worst, " ".join(reasons))
 
