@@ -59,7 +59,7 @@ class Settings(Prompting):
     trl_batch: int = flag(1, "episodes in one of TRL's passes, padded", low=1)
     episodes: int = flag(8, "in a batch", low=2)
     episode_steps: int | None = flag(None, "steps after which a played episode ends", low=1)
-    repeats: int = flag(3, "timings of each contender but the slowest, which run once", low=1)
+    repeats: int = flag(3, "timings of each contender but the slowest; at 0, the first round counts", low=0)
 
 
 def first_draws(settings: Settings, count: int, data: str | None = None, objective: str = "floor") -> list[Draw]:

@@ -94,7 +94,7 @@ def race(
     for name in sorted(contenders, key=lambda name: name not in once):
         entries[name] = first_run(contenders[name], models)
         say(f"{name}, first run: {entries[name].seconds:.3g} s")
-    entries, peaks = {name: entries[name] for name in contenders}, []
+    entries, peaks = {name: entries[name] for name in contenders}, [matmul_peak()] if models else []
     for repeat in range(repeats):
         peaks += [matmul_peak()] if models else []
         for name in (name for name in contenders if name not in once):
