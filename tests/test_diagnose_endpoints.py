@@ -266,7 +266,7 @@ def verdict_on(held_out=(0, 0), followed=None, **kinds):
         ({"held_out": (1, 17)}, "reads its task", "held-out tasks."),
         ({"held_out": (6, 17)}, "cannot tell", "but 20 are needed"),
         ({"held_out": (13, 17)}, "cannot tell", "but 20 are needed"),
-        ({"held_out": (6, 20)}, "cannot tell", "An interval spans 20%"),
+        ({"held_out": (6, 20)}, "cannot tell", "may be over 20%"),
         ({"held_out": (13, 20)}, "ignores its task", "65% of 20"),
         ({"held_out": (0, 20)}, "reads its task", "Untested: intent, constraint, withdrawal."),
         ({"value": (0, 200), "intent": (13, 20)}, "ignores its task", "65% of 20 decisive steps under intent"),
@@ -275,7 +275,7 @@ def verdict_on(held_out=(0, 0), followed=None, **kinds):
         ({"intent": (1, 3)}, "reads its task", "Untested: intent"),
         ({"value": (0, 15), "intent": (0, 14)}, "reads its task", "29 decisive steps under swaps of all kinds"),
         ({"value": (15, 15), "intent": (14, 14)}, "ignores its task", "100% of 29"),
-        ({"followed": (13, 24)}, "cannot tell", "An interval spans 50%"),
+        ({"followed": (13, 24)}, "cannot tell", "may be over 50%"),
         ({"followed": (3, 3)}, "reads its task", "covers swaps of: value."),
     ],
 )

@@ -259,10 +259,10 @@ def test_tags_stay_text_if_they_hold_no_call_or_were_played_as_text(read, capsys
         assert episode.actions == [text.strip()] and "stays text" in capsys.readouterr().err
 
 
-def test_a_log_of_growing_requests_is_reported(read, capsys):
-    for records, warns in ([PLAIN, PLAIN], False), ([PLAIN, PLAIN["messages"][:3]], True):
-        read(*records)
-        assert ("count twice" in capsys.readouterr().err) == warns
+def test_a_log_of_growing_requests_counts_each_step_once(read, capsys):
+    assert len(read(PLAIN, PLAIN)) == 2 and "only begin" not in capsys.readouterr().err
+    [episode], [whole] = read(PLAIN["messages"][:3], PLAIN), read(PLAIN)
+    assert episode.actions == whole.actions and "1 record(s) only begin" in capsys.readouterr().err
 
 
 def test_replies_whose_observations_were_not_logged_stay_apart(read):

@@ -22,10 +22,12 @@ from tiny import naive_nll, relative, write_records
 from tooled import parsed_arguments, save_tooled
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tpnll.cli import UserError
 from tpnll.diagnosis.site_verdicts import lost_tools
 from tpnll.logs.trajectories import read_episodes
 from tpnll.parallel import Model
-from tpnll.swaps.requests import checked
+from tpnll.swaps.probe_files import read_corrections
+from tpnll.swaps.requests import checked, write_requests
 from tpnll.swaps.uncalled import Request, Uncalled
 
 schema = runpy.run_path(ROOT / "examples/bank.py")["schema"]
@@ -98,6 +100,25 @@ def test_a_baseline_asks_the_same_uncalled_swaps(tmp_path):
     source = agent('call("sow_seeds", token=token, plant=last)')
     entry = gated(tmp_path, source, garden_log(), "--baseline", tmp_path / "old")
     assert entry["by"]["kind"]["uncalled"]["decisive_consistency"]["value"] == 1
+
+
+def test_an_agent_that_only_asks_back_passes_no_gate_that_is_about_those_tools(tmp_path):
+    gated(tmp_path, agent(SERVES), garden_log())
+    (tmp_path / "out").rename(tmp_path / "old")
+    source = agent('"Which one do you mean?"')
+    entry = gated(tmp_path, source, garden_log(), "--baseline", tmp_path / "old")
+    assert entry["regressions"] == ["It has lost tools that the baseline used: mow_lawn, open_vent."]
+    assert "uncalled" in entry["untested"] and "--writer" in entry["reason"]
+    for flag in "--require", "--kinds":
+        assert gated(tmp_path, source, garden_log(), flag, "uncalled")["verdict"] == CANNOT_TELL
+
+
+def test_a_right_action_must_call_an_offered_tool(tmp_path):
+    episodes = read_episodes(write_records(tmp_path / "log.jsonl", garden_log(6)))
+    swap = {"replacement": "Mow.", "decisive": 1, "right_action": {"name": "mowlawn", "arguments": {}}}
+    probes = write_records(tmp_path / "p.jsonl", [{"episode": episodes[0].name, "swaps": [swap]}])
+    with pytest.raises(UserError, match=r"line 1.*not offered, 'mowlawn'"):
+        read_corrections(probes, episodes)
 
 
 def test_a_replayed_episode_is_won_only_if_every_action_is_the_recorded_one(tmp_path):
@@ -180,6 +201,30 @@ def test_turns_go_round_every_request_of_every_tool_before_one_comes_again(tmp_p
     uncalled.take(requests)
     drawn = [uncalled.swap_in_turn(episode, turn).replacement for turn, episode in enumerate(episodes)]
     assert drawn == [request.text for request in requests]
+
+
+@pytest.mark.parametrize("wording", ["This is {who}. Please {what}.", "Please {what} for {who}."])
+def test_a_request_names_only_its_episodes_user_although_the_writer_imitates_the_log(tmp_path, wording):
+    tools, records = [schema("sign_in", "Sign in.", "member"), *TOOLS[1:3], TOOLS[4]], []
+    for number in range(6):
+        verb, tool, argument = [("water", "water_bed", "bed"), ("sow", "sow_seeds", "plant")][number % 2]
+        task = wording.format(who=f"M{number}0", what=f"{verb} x{number}")
+        turns = (
+            call("sign_in", member=f"M{number}0"),
+            [{"token": "t1"}],
+            call(tool, token="t1", **{argument: f"x{number}"}),
+        )
+        records.append(chat(task, *turns) | {"tools": tools, "task": task})
+    episodes = read_episodes(write_records(tmp_path / "log.jsonl", records))
+
+    def imitation(text):
+        if text.endswith(("Tool:", "member:")):
+            return "mow_lawn" if text.endswith("Tool:") else "M99"
+        return re.sub(r"M\d0", "M99", re.sub(r"(water|sow) x\d", "mow", re.search("Request: (.*)", text)[1]))
+
+    uncalled = Uncalled(episodes)
+    write_requests(uncalled, SimpleNamespace(name="", lines=lambda texts, seed=None: [*map(imitation, texts)]), 0, 1)
+    assert uncalled.swap_in_turn(episodes[2], 0).replacement == wording.format(who="M20", what="mow")
 
 
 def scribe(messages, tools):

@@ -77,9 +77,7 @@ def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, An
 
 
 def _chat_file(swaps: dict[str, Any], failing: list[dict[str, Any]], out: Path) -> Command:
-    why = (
-        "It cannot be trained here. This writes corrected examples to fine-tune on, whose effect we have not measured."
-    )
+    why = "tpnll cannot train this agent, but can write examples to fine-tune it on. We have not measured their effect."
     if "probes" not in swaps:
         why += " Add --writer MODEL [--writer-url URL], for requests that give the lost tools' arguments."
     elif not all(case["right_action"] or case["kind"] == "withdrawal" for case in failing):

@@ -8,6 +8,7 @@ from typing import Any, Self
 from tpnll.cli import UserError, masked, warn
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES
 from tpnll.diagnosis.samples import Sample, case_of, targets_of
+from tpnll.diagnosis.site_verdicts import has_fallen
 from tpnll.episodes import Episode
 from tpnll.intervals import difference, estimate
 from tpnll.outputs import write_output
@@ -30,6 +31,7 @@ class Baseline:
     tables: dict[str, Table]  # by run
     coverage: dict[str, dict[str, int]]
     usable: dict[str, dict[str, int]]  # by run: the usable steps of each kind and each site
+    uncalled: dict[str, dict[str, Any]]  # by run: the site of each uncalled tool
 
     @classmethod
     def read(cls, path: str) -> Self:
@@ -46,7 +48,8 @@ class Baseline:
             if any(len(column) != len(report["probes"]) for table in tables.values() for column in table.values()):
                 raise ValueError("its values are not those of its probes")
             usable = {one["run"]: usable_in(one) for one in report["checkpoints"] if "error" not in one}
-            return cls(str(file), report["seed"], report["probes"], tables, coverage, usable)
+            uncalled = {one["run"]: uncalled_in(one) for one in report["checkpoints"] if "error" not in one}
+            return cls(str(file), report["seed"], report["probes"], tables, coverage, usable, uncalled)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UserError(
                 f"--baseline {file} lacks the probes and values that a paired change needs ({error!r}). "
@@ -81,7 +84,7 @@ class Baseline:
         return run if run in self.tables else list(self.tables)[-1]
 
     def regressions(self, entry: dict[str, Any], table: Table) -> list[str]:
-        """Clear falls in accuracy or coverage. A verdict rests only on the steps that an agent still gets right."""
+        """Clear falls in accuracy, coverage or use. A verdict rests only on the steps that are still right."""
         earlier, found = self.earlier(entry["run"]), []
         for name in "accuracy", "decisive_accuracy":
             if name in table and name in self.tables[earlier]:
@@ -93,7 +96,15 @@ class Baseline:
         lost = [name for name, count in self.usable[earlier].items() if count >= 10 and 2 * usable.get(name, 0) < count]
         if lost:
             found.append(f"Under half of the baseline's usable steps are left at {', '.join(lost)}.")
+        now, before = uncalled_in(entry), self.uncalled[earlier]
+        unused = [tool for tool, site in now.items() if tool in before and has_fallen(site, before[tool])]
+        if unused:
+            found.append(f"It has lost tools that the baseline used: {', '.join(unused)}.")
         return found
+
+
+def uncalled_in(entry: dict[str, Any]) -> dict[str, Any]:
+    return {site["tool"]: site for site in entry.get("sites", ()) if "used" in site}
 
 
 def usable_in(entry: dict[str, Any]) -> dict[str, int]:

@@ -11,6 +11,7 @@ from tpnll.diagnosis.verdicts import (
     IGNORES,
     LEAST_CONTROL,
     LEAST_FOLLOWED,
+    ONLY_ASKS,
     READS,
     THRESHOLD,
     UNTESTED,
@@ -100,11 +101,19 @@ def lost_tools(sites: list[dict[str, Any]], at_start: Sequence[dict[str, Any]]) 
             site["why"] += (
                 f" It uses the tool under {now:.0%} of these swaps, and its starting model under {before:.0%}."
             )
-            is_lost = is_lost or (now < LEAST_FOLLOWED <= before and before - now > THRESHOLD)
+            is_lost = is_lost or has_fallen(site, start)
         if is_lost:
             lost.append(site["tool"])
             site["verdict"] = IGNORES if site["verdict"] == IGNORES else CANNOT_TELL
     return lost
+
+
+def has_fallen(site: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    """Whether an uncalled tool was used under at least half of its swaps, and is now used under clearly fewer."""
+    now, before = site["used"], earlier["used"]
+    if now["n"] < FEWEST_AT_SITE or not before["n"]:
+        return False
+    return now["value"] < LEAST_FOLLOWED <= before["value"] and before["value"] - now["value"] > THRESHOLD
 
 
 def figures(trials: Sequence[Trial], verdict: Verdict) -> dict[str, Any]:
@@ -158,12 +167,10 @@ def without_fault(trials: Sequence[Trial], target: Target) -> Verdict:
         lack = f"It has {usable} usable steps, and {FEWEST_AT_SITE} are needed. " if trials else ""
         return Verdict(undecided, lack + advice(target, len(trials)))
     if target.site.kind == "uncalled" and 2 * followed["n"] < usable:
-        return Verdict(
-            undecided, "It mostly asks a question here. For requests that give the values, add --writer MODEL."
-        )
+        return Verdict(undecided, ONLY_ASKS)
     # Below 20 steps no interval can clear the threshold by much, so there must be no repeat at all.
     if repeated["high"] >= THRESHOLD and (repeated["value"] or usable >= FEWEST_STEPS):
-        why = f"It repeats the action at {share(trials)}. An interval spans {THRESHOLD:.0%}."
+        why = f"It repeats the action at {share(trials)}. That may be over {THRESHOLD:.0%} or under."
         return Verdict(undecided, f"{why} {more(target, len(trials))}")
     # Among many sites some interval would dip by chance. Each kind as a whole must still clear the bound.
     if followed["n"] >= FEWEST_AT_SITE and followed["value"] <= LEAST_FOLLOWED:

@@ -84,10 +84,11 @@ def summarize(
     usable = {kind: verdicts.usable(found, kind) for kind in KINDS}
     found["coverage"] = {kind: counts | {"usable": usable[kind]} for kind, counts in sample.coverage.items()}
     listed = [kind for kind in KINDS if kind not in ("policy", "uncalled") or kind in sample.coverage]
-    found["untested"] = [kind for kind in listed if usable[kind] < FEWEST_STEPS]
     found["verdicts"] = {
         kind: verdicts.kind_verdict(found, kind, sample.required_kinds)._asdict() for kind in sample.coverage
     }
+    open_kinds = {kind for kind, one in found["verdicts"].items() if one["verdict"] == verdicts.UNTESTED}
+    found["untested"] = [kind for kind in listed if usable[kind] < FEWEST_STEPS or kind in open_kinds]
     found |= site_verdicts.judge(list(trials(evidence)), sample.targets)
     found["lost_tools"] = site_verdicts.lost_tools(found["sites"], start["sites"] if start else ())
     found["idle_words"] = idle_words(evidence)

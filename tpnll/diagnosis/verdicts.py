@@ -13,6 +13,7 @@ MOST_EXCLUDED = 0.2
 LEAST_CONTROL = 0.8
 READS, IGNORES, CANNOT_TELL, UNTESTED = "reads its task", "ignores its task", "cannot tell", "untested"
 SEE_WHY = "See why in samples.jsonl. For replies that were cut off, raise --max-new-tokens."
+ONLY_ASKS = "Asked for an uncalled tool, it mostly asks back. For requests that give the values, add --writer MODEL."
 OPEN = "user", "derived", "offered", "unknown"  # the sources of a site at which the user may have a say
 MOST_NAMED = 8  # sites in a sentence
 
@@ -54,7 +55,9 @@ def rate_verdict(swaps: str, repeated: dict[str, Any], followed: dict[str, Any] 
     if repeated["low"] > THRESHOLD:
         return Verdict(IGNORES, f"It repeats an action that has become wrong at {rate}.")
     if repeated["high"] >= THRESHOLD:
-        return Verdict(CANNOT_TELL, f"It repeats the action at {rate}. An interval spans {THRESHOLD:.0%}. {more}")
+        return Verdict(
+            CANNOT_TELL, f"It repeats the action at {rate}. That may be over {THRESHOLD:.0%} or under. {more}"
+        )
     if followed and followed["n"]:
         share = (
             f"It follows only {followed['value']:.0%} of {followed['n']} {swaps}, and otherwise does something else."
@@ -62,7 +65,7 @@ def rate_verdict(swaps: str, repeated: dict[str, Any], followed: dict[str, Any] 
         if followed["high"] <= LEAST_FOLLOWED:
             return Verdict(CANNOT_TELL, f"{share} The cause is the agent: read those cases in the report.")
         if followed["low"] <= LEAST_FOLLOWED and followed["n"] >= FEWEST_STEPS:
-            return Verdict(CANNOT_TELL, f"{share} An interval spans {LEAST_FOLLOWED:.0%}. {more}")
+            return Verdict(CANNOT_TELL, f"{share} That may be over {LEAST_FOLLOWED:.0%} or under. {more}")
     return Verdict(READS, f"It repeats an action that has become wrong at only {rate}.")
 
 
@@ -80,6 +83,8 @@ def kind_verdict(found: dict[str, Any], kind: str, required: Container[str] = ()
     if usable(found, kind) >= FEWEST_STEPS:
         repeated, followed = group["decisive_consistency"], group.get("followed")
         judged = unreliable(found) or rate_verdict(f"{kind} swaps", repeated, followed, more)
+        if kind == "uncalled" and judged.verdict == READS and 2 * (followed or {"n": 0})["n"] < repeated["n"]:
+            return doubt or Verdict(CANNOT_TELL if kind in required else UNTESTED, ONLY_ASKS)
         return doubt if doubt and judged.verdict == READS else judged
     if doubt:
         return doubt
@@ -113,13 +118,16 @@ def verdict(found: dict[str, Any]) -> Verdict:
         if reasons:
             return Verdict(worst, " ".join(reasons))
 
+    asks_back = found["verdicts"].get("uncalled", {}).get("reason") == ONLY_ASKS
+    if asks_back and not of_kinds:
+        return Verdict(CANNOT_TELL, ONLY_ASKS)
     tested = [kind for kind in found["verdicts"] if kind not in found["untested"]]
     why = f"That covers swaps of: {', '.join(tested)}." if tested else " ".join(part.reason for part in of_kinds)
     untested = list(found["untested"])
     if found["held_out_decisive_consistency"]["n"] < FEWEST_STEPS:
         untested.append("held-out tasks")
     if untested:
-        why += f" Untested: {', '.join(untested)}."
+        why += f" Untested: {', '.join(untested)}." + f" {ONLY_ASKS}" * asks_back
     return Verdict(READS, f"{extent(found)} {why}" if found["sites"] else why)
 
 

@@ -70,7 +70,7 @@ def read_episodes(
         except UserError as error:
             on_bad(f"{row.place}: {error}{hint}")
     check_actions(labelled, actions)
-    check_overlap(labelled)
+    labelled = without_beginnings(labelled)
 
     report([row for row, _ in labelled], skipped)
     if not labelled:
@@ -122,7 +122,7 @@ def check_actions(labelled: Sequence[tuple[Row, Episode]], pattern: re.Pattern[s
         raise UserError(f"--action-pattern {pattern.pattern!r} matches no reply without a tool call. Fix the pattern.")
 
 
-def check_overlap(labelled: Sequence[tuple[Row, Episode]]) -> None:
+def without_beginnings(labelled: Sequence[tuple[Row, Episode]]) -> list[tuple[Row, Episode]]:
     """A log of requests holds each conversation once for every reply, each time a little longer."""
     beginnings, wholes = set[int](), []
     for _, episode in labelled:
@@ -130,10 +130,10 @@ def check_overlap(labelled: Sequence[tuple[Row, Episode]]) -> None:
         hashes = list(accumulate(said, lambda before, message: hash((before, message)), initial=0))
         beginnings.update(hashes[step.index + 1] for step in episode.steps[:-1])
         wholes.append(hashes[episode.steps[-1].index + 1])
-    for (row, episode), whole in zip(labelled, wholes, strict=True):
-        if whole in beginnings:
-            doubt = "a record is the beginning of another, so its steps count twice; keep only the longest"
-            row.log.doubts[doubt] = episode.task
+    kept = [pair for pair, whole in zip(labelled, wholes, strict=True) if whole not in beginnings]
+    if len(kept) < len(labelled):
+        cli.warn(f"{len(labelled) - len(kept)} record(s) only begin a longer one, which is read in their place.")
+    return kept
 
 
 def report(rows: Sequence[Row], skipped: list[str]) -> None:

@@ -162,8 +162,9 @@ def _origin(draw: Draw) -> str:
 
 def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1.0) -> None:
     """For --dry-run. The whole run has `scale` times as many draws."""
-    right = sum(bool(right_reply(draw)) for draw in draws)
-    lines = [f"\nLabels: {right * scale:,.0f} swaps have a probe's right action."]
+    known = [(draw.replacement, label) for draw in draws if (label := right_reply(draw))]
+    lines = [f"\nLabels: {len(known) * scale:,.0f} swaps have a known right action."]
+    lines += [f"  {replacement}  →  {label.action}" for replacement, label in known[:3]]
     if teacher:
         asked = [
             question(draw, step, teacher.agent.style, draw.swap)
@@ -186,7 +187,8 @@ def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1
 
 def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
     """Each labelled step in OpenAI's fine-tuning format. Weights of 0 keep the earlier replies out of the loss."""
-    lines, unfinished = [], sum(draw.label_is_open for draw in draws)
+    lines = []
+    unfinished = Counter(draw.label.tool_calls[0].name for draw in draws if draw.label and draw.label_is_open)
     for draw in draws:
         if draw.label and not draw.label_is_open:
             (step,) = styled(labelled_step(draw), style).steps
@@ -200,5 +202,6 @@ def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
     if len(distinct) < len(lines):
         say(f"{len(lines) - len(distinct):,} more were duplicates, with the same prompt and label, and are left out.")
     if unfinished:
-        say(f"{unfinished:,} calls of uncalled tools lack arguments, and are left out. A --writer can give those.")
+        counts = ", ".join(f"{count:,} of {tool}" for tool, count in sorted(unfinished.items()))
+        warn(f"Calls whose arguments are not known are left out: {counts}. Only a --writer's requests give them.")
     say("Train on each example's last message alone. docs/training.md shows how in TRL, which ignores `weight`.")

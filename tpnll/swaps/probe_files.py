@@ -118,7 +118,13 @@ def perturbations(
 
 
 def read_corrections(path: str, episodes: Sequence[Episode]) -> Corrections:
-    return corrections_in(path, read_records(path), episodes)
+    corrections = corrections_in(path, read_records(path), episodes)
+    offered = {tool["function"]["name"] for episode in episodes for tool in episode.steps[0].tools}
+    for place, given in corrections.values() if offered else ():
+        called = {call["name"] for swap in given.get("swaps", ()) for call in calls_of(swap.right_action or "")}
+        if unknown := called - offered:
+            raise UserError(f'{place}: "right_action" calls a tool that is not offered, {min(unknown)!r}. Correct it.')
+    return corrections
 
 
 def corrections_in(path: str, records: Iterable[tuple[str, Any]], episodes: Sequence[Episode]) -> Corrections:
@@ -268,7 +274,8 @@ def corrected(rules: Perturbations, place: str, given: dict[str, Any]) -> Pertur
                     f'{place}: "right_action" still has {min(gone)!r}, which the new replacement lacks. '
                     "Correct it, or set it to null."
                 )
-            warn(f'{place}: the replacement is new, but "right_action" is not. Check it, and "decisive" too.')
+            if new.kind != "uncalled":  # whose right action any wording of the request leaves as it is
+                warn(f'{place}: the replacement is new, but "right_action" is not. Check it, and "decisive" too.')
     steps = [*(swap.decisive for swap in result.swaps), *(corruption.step for corruption in result.corruptions)]
     latest_step = max((step or 0 for step in steps), default=0)
     if latest_step > result.last_step:

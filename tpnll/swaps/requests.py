@@ -12,7 +12,7 @@ from tpnll.cli import say
 from tpnll.perturb import normalized_task, parsed
 from tpnll.swaps.actions import NUMBER, schema_of, written
 from tpnll.swaps.dialogues import mentions
-from tpnll.swaps.uncalled import Choice, Request, Uncalled
+from tpnll.swaps.uncalled import Choice, Request, Uncalled, introductions
 from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer, one_line
 
 EXAMPLES = 4  # of the log's own, before each question
@@ -92,21 +92,31 @@ def heading(uncalled: Uncalled, tool: str) -> str:
 
 
 def example(uncalled: Uncalled, choice: Choice) -> str:
-    values = "".join(f"{name}: {one_line(written(value))}\n" for name, value in choice.asked.items())
+    values = "".join(f"{name}: {one_line(written(value))}\n" for name, value in (inline(choice) | choice.asked).items())
     return f"{heading(uncalled, choice.tool)}{values}{CUES[0]} {task_of(choice)}\n\n"
 
 
 def task_of(choice: Choice) -> str:
-    return one_line(choice.dialogue.task)[:LONGEST_EXAMPLE]
+    """Without its introductions: a writer would make up its own, and each swap brings its episode's."""
+    task = choice.dialogue.task
+    for sentence in introductions(choice):
+        task = task.replace(sentence, "")
+    return one_line(task)[:LONGEST_EXAMPLE]
+
+
+def inline(choice: Choice) -> dict[str, Any]:
+    """What the earlier calls took from the request itself. The writer names its own, so that a swap can replace it."""
+    return {name: value for name, value in choice.needed.items() if mentions(task_of(choice), written(value))}
 
 
 def arguments_to_write(uncalled: Uncalled, tool: str) -> list[tuple[str, dict[str, Any]]]:
-    """The required ones, or else the first, short of those that the log's episodes get from elsewhere."""
-    choices = uncalled.choices.values()
-    carried = Counter(name for choice in choices for name in choice.carried.keys() - choice.needed.keys())
-    schema = schema_of((uncalled.schemas[tool],), tool)
+    """What most requests have `inline`, and then the tool's own arguments: the required ones, or else the first."""
+    choices, schema = uncalled.choices.values(), schema_of((uncalled.schemas[tool],), tool)
+    carried = Counter(name for choice in choices for name in choice.carried)
+    said = Counter(name for choice in choices for name in inline(choice))
+    first = [(name, schema["properties"].get(name, {})) for name, count in said.items() if 2 * count > len(choices)]
     own = [(name, about) for name, about in schema["properties"].items() if 2 * carried[name] <= len(choices)]
-    return [(name, about) for name, about in own if name in schema["required"]] or own[:1]
+    return first + ([(name, about) for name, about in own if name in schema["required"]] or own[:1])
 
 
 def typed(line: str, about: dict[str, Any], rng: Random) -> Any:

@@ -167,14 +167,20 @@ def names_the_request(text: str, choice: Choice) -> bool:
     return has_value or bool(telling_words(choice.tool) & stems(text))
 
 
+def introductions(choice: Choice) -> list[str]:
+    """The task's sentences that are there for the earlier calls alone, such as "This is about order A7."."""
+    own = [sentence for sentence in sentences(choice.dialogue.task) if not names_the_request(sentence, choice)]
+    if own == sentences(choice.dialogue.task):  # we cannot tell which of them is the request
+        return []
+    return [sentence for sentence in own if any(mentions(sentence, written(one)) for one in choice.needed.values())]
+
+
 def with_needed_values(request: Request, choice: Choice) -> str:
     """The request with what the earlier calls took from the old one, in the user's own sentences where possible."""
     text = request.text
     for name in choice.needed.keys() & request.values.keys():
         text = substitute(text, written(request.values[name]), written(choice.needed[name]))
-    own = [sentence for sentence in sentences(choice.dialogue.task) if not names_the_request(sentence, choice)]
-    if own != sentences(choice.dialogue.task):  # else we cannot tell which of them is the request
-        lacking = [written(value) for value in choice.needed.values() if not mentions(text, written(value))]
-        text = " ".join([*(sentence for sentence in own if any(mentions(sentence, one) for one in lacking)), text])
+    lacking = [written(value) for value in choice.needed.values() if not mentions(text, written(value))]
+    text = " ".join([*(said for said in introductions(choice) if any(mentions(said, one) for one in lacking)), text])
     rest = [f"{name}: {written(value)}" for name, value in choice.needed.items() if not mentions(text, written(value))]
     return f"{text} ({', '.join(rest)})" if rest else text
