@@ -98,9 +98,7 @@ def lost_tools(sites: list[dict[str, Any]], at_start: Sequence[dict[str, Any]]) 
         is_lost = site["verdict"] == IGNORES and not (start and start["verdict"] == IGNORES)
         if start and start["used"]["n"]:
             before, site["used_at_start"] = start["used"]["value"], start["used"]
-            site["why"] += (
-                f" It uses the tool at {now:.0%} of these swaps, and its starting model at {before:.0%}."
-            )
+            site["why"] += f" It uses the tool at {now:.0%} of these swaps, and its starting model at {before:.0%}."
             is_lost = is_lost or has_fallen(site, start)
         if is_lost:
             lost.append(site["tool"])

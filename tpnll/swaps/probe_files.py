@@ -120,10 +120,12 @@ def perturbations(
 def read_corrections(path: str, episodes: Sequence[Episode]) -> Corrections:
     corrections = corrections_in(path, read_records(path), episodes)
     offered = {tool["function"]["name"] for episode in episodes for tool in episode.steps[0].tools}
-    for place, given in corrections.values() if offered else ():
+    for name, (place, given) in corrections.items() if offered else ():
         called = {call["name"] for swap in given.get("swaps", ()) for call in calls_of(swap.right_action or "")}
         if unknown := called - offered:
-            raise UserError(f'{place}: "right_action" calls a tool that is not offered, {min(unknown)!r}. Correct it.')
+            raise UserError(
+                f"{place}: for {name}, the right action's tool is not offered, {min(unknown)!r}. Correct it."
+            )
     return corrections
 
 
