@@ -7,8 +7,8 @@ from statistics import correlation, fmean
 from typing import Any
 
 from experiments.frontier import plan
-from experiments.study.figures import cell, fill, machines, table
-from experiments.study.findings import Arm, Measure, Reading, level
+from experiments.study.figures import fill, levels, machines, table
+from experiments.study.findings import Arm, Measure, Reading
 from tpnll.diagnosis.plots import panels
 
 GROUPS = {
@@ -33,11 +33,9 @@ def won(group: str) -> Measure:
     return lambda result: Reading(plan.share_won(result, group), len(result["faults"][group]))
 
 
-def levels(arms: dict[str, Arm], groups: list[str]) -> str:
-    rows = []
-    for name, arm in arms.items():
-        rows.append([plan.METHODS[name].title, len(arm), *(cell(level(arm, won(group))) for group in groups)])
-    return table(["", "Runs", *(GROUPS[group] for group in groups)], rows)
+def shares_won(arms: dict[str, Arm], groups: list[str]) -> str:
+    titled = {plan.METHODS[name].title: arm for name, arm in arms.items()}
+    return levels(titled, {GROUPS[group]: won(group) for group in groups}, "Runs")
 
 
 def diagnoses(arms: dict[str, Arm]) -> str:
@@ -70,8 +68,8 @@ def others_won(result: Any) -> float:
 def tables(results: Path) -> dict[str, str]:
     arms = read(results)
     return {
-        "headline": levels({name: arms[name] for name in HEADLINE if name in arms}, ["tuned", "others"]),
-        "frontier": levels(arms, list(GROUPS)),
+        "headline": shares_won({name: arms[name] for name in HEADLINE if name in arms}, ["tuned", "others"]),
+        "frontier": shares_won(arms, list(GROUPS)),
         "diagnoses": diagnoses(arms),
         "frontier_machines": machines(arms),
     }

@@ -60,9 +60,9 @@ def titled(arms: dict[str, Arm], env: str) -> dict[str, Arm]:
     return {title: arm for name, title in TITLES.items() if (arm := arms[f"{env.lower()}/{name}"])}
 
 
-def levels(arms: dict[str, Arm], measures: dict[str, Measure]) -> str:
+def levels(arms: dict[str, Arm], measures: dict[str, Measure], counted: str = "Seeds") -> str:
     rows = ([title, len(arm), *(cell(level(arm, one)) for one in measures.values())] for title, arm in arms.items())
-    return table(["", "Seeds", *measures], rows)
+    return table(["", counted, *measures], rows)
 
 
 def choices(results: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tpnll.cli import UserError, masked, warn
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES
 from tpnll.diagnosis.samples import Sample, case_of, targets_of
-from tpnll.diagnosis.site_verdicts import has_fallen
+from tpnll.diagnosis.site_verdicts import has_fallen, uncalled_sites
 from tpnll.episodes import Episode
 from tpnll.intervals import difference, estimate
 from tpnll.outputs import write_output
@@ -47,8 +47,9 @@ class Baseline:
             }
             if any(len(column) != len(report["probes"]) for table in tables.values() for column in table.values()):
                 raise ValueError("its values are not those of its probes")
-            usable = {one["run"]: usable_in(one) for one in report["checkpoints"] if "error" not in one}
-            uncalled = {one["run"]: uncalled_in(one) for one in report["checkpoints"] if "error" not in one}
+            whole = [one for one in report["checkpoints"] if "error" not in one]
+            usable = {one["run"]: usable_in(one) for one in whole}
+            uncalled = {one["run"]: uncalled_sites(one.get("sites", ())) for one in whole}
             return cls(str(file), report["seed"], report["probes"], tables, coverage, usable, uncalled)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UserError(
@@ -96,15 +97,11 @@ class Baseline:
         lost = [name for name, count in self.usable[earlier].items() if count >= 10 and 2 * usable.get(name, 0) < count]
         if lost:
             found.append(f"Under half of the baseline's usable steps are left at {', '.join(lost)}.")
-        now, before = uncalled_in(entry), self.uncalled[earlier]
+        now, before = uncalled_sites(entry["sites"]), self.uncalled[earlier]
         unused = [tool for tool, site in now.items() if tool in before and has_fallen(site, before[tool])]
         if unused:
             found.append(f"It has lost tools that the baseline used: {', '.join(unused)}.")
         return found
-
-
-def uncalled_in(entry: dict[str, Any]) -> dict[str, Any]:
-    return {site["tool"]: site for site in entry.get("sites", ()) if "used" in site}
 
 
 def usable_in(entry: dict[str, Any]) -> dict[str, int]:

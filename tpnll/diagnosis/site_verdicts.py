@@ -92,7 +92,7 @@ def lost_tools(sites: list[dict[str, Any]], at_start: Sequence[dict[str, Any]]) 
 
     `at_start` are that model's sites, if it is known. Each of `sites` gains its figure, and a lost one passes no more.
     """
-    lost, starts = [], {site["tool"]: site for site in at_start if "used" in site}
+    lost, starts = [], uncalled_sites(at_start)
     for site in (site for site in sites if "used" in site and site["used"]["n"] >= FEWEST_AT_SITE):
         start, now = starts.get(site["tool"]), site["used"]["value"]
         is_lost = site["verdict"] == IGNORES and not (start and start["verdict"] == IGNORES)
@@ -104,6 +104,10 @@ def lost_tools(sites: list[dict[str, Any]], at_start: Sequence[dict[str, Any]]) 
             lost.append(site["tool"])
             site["verdict"] = IGNORES if site["verdict"] == IGNORES else CANNOT_TELL
     return lost
+
+
+def uncalled_sites(sites: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {site["tool"]: site for site in sites if "used" in site}
 
 
 def has_fallen(site: dict[str, Any], earlier: dict[str, Any]) -> bool:

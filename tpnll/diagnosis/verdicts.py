@@ -83,9 +83,12 @@ def kind_verdict(found: dict[str, Any], kind: str, required: Container[str] = ()
     if usable(found, kind) >= FEWEST_STEPS:
         repeated, followed = group["decisive_consistency"], group.get("followed")
         judged = unreliable(found) or rate_verdict(f"{kind} swaps", repeated, followed, more)
-        if kind == "uncalled" and judged.verdict == READS and 2 * (followed or {"n": 0})["n"] < repeated["n"]:
-            return doubt or Verdict(CANNOT_TELL if kind in required else UNTESTED, ONLY_ASKS)
-        return doubt if doubt and judged.verdict == READS else judged
+        if judged.verdict != READS:
+            return judged
+        acted = followed["n"] if followed else 0
+        if kind == "uncalled" and 2 * acted < repeated["n"]:
+            judged = Verdict(CANNOT_TELL if kind in required else UNTESTED, ONLY_ASKS)
+        return doubt or judged
     if doubt:
         return doubt
     repeated = group.get("decisive_consistency")
@@ -127,7 +130,9 @@ def verdict(found: dict[str, Any]) -> Verdict:
     if found["held_out_decisive_consistency"]["n"] < FEWEST_STEPS:
         untested.append("held-out tasks")
     if untested:
-        why += f" Untested: {', '.join(untested)}." + f" {ONLY_ASKS}" * asks_back
+        why += f" Untested: {', '.join(untested)}."
+    if asks_back:
+        why += f" {ONLY_ASKS}"
     return Verdict(READS, f"{extent(found)} {why}" if found["sites"] else why)
 
 
