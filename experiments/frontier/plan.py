@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 MODEL = "ibm-granite/granite-4.0-350m"
 DEVELOPMENT = "leisure", 100  # a set of tools, and a seed
-JUDGED = [(tool_set, seed) for seed in range(3) for tool_set in ("errands", "diary")]
+JUDGED = [("diary", 0), ("errands", 3), ("diary", 1), ("errands", 4), ("diary", 2)]
 
 # Each makes 20 updates, of four of the log's episodes each. Names in braces are files that a run makes when needed.
 TRAIN = "tpnll.train_sft --data {log} --batch-size 4"
@@ -76,4 +76,5 @@ def runs(results: Path) -> Iterator[Run]:
         paths = {run.attempt: results / f"{run.name}.json" for run in tries}
         if all(path.exists() for path in paths.values()):
             best = max(paths, key=lambda attempt: merit(paths[attempt]), default=0)
-            yield from (Run(tool_set, seed, name, best) for tool_set, seed in JUDGED if method.command or not seed)
+            judged = JUDGED if method.command else JUDGED[:2]  # without training, only the tools differ
+            yield from (Run(tool_set, seed, name, best) for tool_set, seed in judged)

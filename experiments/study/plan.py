@@ -26,7 +26,9 @@ SCIENCEWORLD = Setting("scienceworld", "science.py", general=90, narrow=16, worl
 WEBSHOP = Setting("webshop", "shop.py", general=64, narrow=16, worlds=16, most_workers=16)
 
 SFT, METHODS = "tpnll.train_sft --data {narrow}", "experiments.study.methods --data {narrow}"
-GRPO = "tpnll.train_grpo --env {env} --pairs {all_swaps} --max-steps 8 --lr 1e-4 --eval-episodes 0 --workers 16"
+GRPO_FLAGS = "--env {env} --max-steps 8 --lr 1e-4 --eval-episodes 0 --workers 16"
+GRPO, NAMED = f"tpnll.train_grpo {GRPO_FLAGS}", "--pairs {all_swaps}"
+ABLATION = f"experiments.study.ablations {GRPO_FLAGS} {NAMED} --k 20 --ablation"
 LAMBDAS = "--lam 0.1", "--lam 1"
 # An arm's command, and the two tries that it gets on the development seed. Names in braces are files of the setting.
 ARMS = {
@@ -39,11 +41,17 @@ ARMS = {
     "coin": (f"{METHODS} --method coin", LAMBDAS),
     "mixed": (f"{SFT} --lam 0", ("--data {few_others}", "--data {more_others}")),
     "gentle": (f"{SFT} --lam 0 --lr 5e-5", ()),
+    "margin-kept": (f"{SFT} --pairs {{swaps}} --objective margin", ()),
+    "relabel-kept": (f"{SFT} --pairs {{swaps}} --objective relabel", ()),
     "grpo-k0": (f"{GRPO} --k 0", ()),
-    "grpo-k20": (f"{GRPO} --k 20", ()),
+    "grpo-paper": (f"{GRPO} --k 20", ()),
+    "grpo-k20": (f"{GRPO} {NAMED} --k 20", ()),
+    "grpo-decisive": (f"{ABLATION} decisive", ()),
+    "grpo-bounded": (f"{ABLATION} bounded", ()),
 }
 OBJECTIVES = ["sft", "paper", "floor", "margin", "relabel"]
 BASELINES = ["augment", "coin", "mixed", "gentle"]
+GRPO_ARMS = [arm for arm in ARMS if arm.startswith("grpo")]
 DIAGNOSED = "sft", "paper"
 
 
@@ -107,4 +115,4 @@ def runs(results: Path) -> Iterator[Run]:
     for setting in SCIENCEWORLD, WEBSHOP:
         yield from (generalist(setting, DEVELOPMENT_SEED), *tries(setting, "sft"))
         yield from comparison(setting, ["sft", "floor", "relabel"], range(3), results)
-    yield from comparison(ALFWORLD, ["grpo-k0", "grpo-k20"], range(2, 5), results)
+    yield from comparison(ALFWORLD, ["margin-kept", "relabel-kept", *GRPO_ARMS], range(2, 5), results)

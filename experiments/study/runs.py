@@ -32,7 +32,7 @@ from tpnll.runs import write_whole
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 RESULTS, PAGE = HERE / "results", ROOT / "docs/results.md"
-KEPT_METRICS = "sft", "active", "labels", "success", "swapped", "flat_groups", "tokens", "seconds"
+KEPT_METRICS = "sft", "active", "labels", "success", "swapped", "flat_groups", "grad_norm", "tokens", "seconds"
 
 
 @dataclass(frozen=True)
