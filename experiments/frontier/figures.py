@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import correlation, fmean
 from typing import Any
 
-from experiments.frontier import plan
+from experiments.frontier import claims, plan
 from experiments.study.figures import fill, levels, machines, table
 from experiments.study.findings import Arm, Measure, Reading
 from tpnll.diagnosis.plots import panels
@@ -24,7 +24,7 @@ def read(results: Path) -> dict[str, Arm]:
     """The judged results of each method that has any, by set of tools and seed."""
     arms: dict[str, Arm] = defaultdict(dict)
     for run in plan.runs(results):
-        if run[:2] in plan.JUDGED and (path := results / f"{run.name}.json").exists():
+        if run.is_judged and (path := results / f"{run.name}.json").exists():
             arms[run.method][run.tool_set, run.seed] = json.loads(path.read_text())
     return dict(arms)
 
@@ -71,6 +71,7 @@ def tables(results: Path) -> dict[str, str]:
         "headline": shares_won({name: arms[name] for name in HEADLINE if name in arms}, ["tuned", "others"]),
         "frontier": shares_won(arms, list(GROUPS)),
         "diagnoses": diagnoses(arms),
+        **claims.tables(results),
         "frontier_machines": machines(arms),
     }
 

@@ -40,6 +40,25 @@ METHODS = {
     "margin": Method("The margin", f"{TRAIN} --objective margin", LAMBDAS),
 }
 DIAGNOSED = "sft", "relabel"
+PROBED = "sft", "paper"  # for the paper's claims on consistency and attention
+
+
+class Untuned(NamedTuple):
+    """A model that is probed as it comes."""
+
+    model: str
+    tool_set: str | None  # whose log it is probed on, or else on the built-in ALFWorld episodes
+
+    @property
+    def name(self) -> str:
+        return f"{self.tool_set or 'alfworld'}/{Path(self.model).name}"
+
+    @property
+    def title(self) -> str:
+        return f"{Path(self.model).name} on {'tool calls' if self.tool_set else 'ALFWorld'}"
+
+
+UNTUNED = Untuned(MODEL, "diary"), Untuned(MODEL, None), Untuned("HuggingFaceTB/SmolLM2-1.7B-Instruct", None)
 
 
 class Run(NamedTuple):
@@ -49,8 +68,12 @@ class Run(NamedTuple):
     attempt: int = 0  # which of the method's tries
 
     @property
+    def is_judged(self) -> bool:
+        return (self.tool_set, self.seed) != DEVELOPMENT
+
+    @property
     def name(self) -> str:
-        attempt = f"-try{self.attempt + 1}" if self[:2] == DEVELOPMENT else ""
+        attempt = "" if self.is_judged else f"-try{self.attempt + 1}"
         return f"{self.tool_set}/{self.method}{attempt}-{self.seed}"
 
     @property

@@ -11,13 +11,15 @@ import json
 import shutil
 import sys
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
-from experiments.frontier import figures, plan
+from experiments.frontier import claims, figures, plan
 from experiments.frontier.assistant import LOGGED, Assistant
-from experiments.frontier.plan import Run
+from experiments.frontier.plan import Run, Untuned
 from experiments.frontier.replay import write_answers
 from experiments.study.runs import ROOT, call, machine
 from tpnll.agents import open_agent
@@ -65,36 +67,61 @@ def trained(run: Run, settings: Settings) -> str:
     return str(folder)
 
 
+def report(subject: str, out: Path, *flags: object) -> list[dict[str, Any]]:
+    """Each checkpoint's entry. Subjects that share `out` share their answers, so a starting model is asked once."""
+    call(sys.executable, "-m", "tpnll.diagnose", subject, *flags, "--out", out.resolve())
+    return json.loads((out / "report.json").read_text())["checkpoints"]
+
+
 def diagnosis(run: Run, settings: Settings) -> dict[str, Any]:
-    """A set's runs share one folder of answers, so the starting model is asked once."""
-    out = Path(settings.work, run.tool_set, "diagnosis").resolve()
-    flags = "--verdict-only", "--kinds", "uncalled", "--limit", 20, "--out", out
-    call(sys.executable, "-m", "tpnll.diagnose", trained(run, settings), *flags)
-    entry = json.loads((out / "report.json").read_text())["checkpoints"][-1]
+    flags = "--verdict-only", "--kinds", "uncalled", "--limit", 20
+    entry = report(trained(run, settings), Path(settings.work, run.tool_set, "diagnosis"), *flags)[-1]
     return {key: entry[key] for key in ("verdict", "lost_tools", "followed", "decisive_consistency")}
 
 
+def probes(run: Run, settings: Settings) -> dict[str, Any]:
+    out = Path(settings.work, run.tool_set, "probes")
+    return claims.kept(report(trained(run, settings), out, "--limit", 10, "--kinds", "value,intent"))
+
+
+def untuned_probes(untuned: Untuned, settings: Settings) -> dict[str, Any]:
+    flags: list[object] = ["--limit", 30, "--max-new-tokens", 64]
+    if untuned.tool_set:
+        flags += ["--data", made("log", Run(untuned.tool_set, 0, "untuned"), settings), "--kinds", "value"]
+    return claims.kept(report(untuned.model, Path(settings.work, untuned.name), *flags))
+
+
 def result(run: Run, settings: Settings) -> dict[str, Any]:
-    started = time.monotonic()
     agent = open_agent(trained(run, settings), None, Prompting(max_new_tokens=64))
-    found = {"model": settings.model, "command": run.command, "machine": machine()}
-    faults = Assistant(settings.requests, run.tool_set).score(agent)
+    found = {"command": run.command, "faults": Assistant(settings.requests, run.tool_set).score(agent)}
     agent.close()
-    diagnosed = {"diagnosis": diagnosis(run, settings)} if run.method in plan.DIAGNOSED else {}
-    return found | diagnosed | {"faults": faults, "seconds": round(time.monotonic() - started)}
+    return found | ({"diagnosis": diagnosis(run, settings)} if run.method in plan.DIAGNOSED else {})
+
+
+def jobs(results: Path) -> Iterator[tuple[str, Callable[[Settings], dict[str, Any]]]]:
+    """Each result's name, and what makes it."""
+    for run in plan.runs(results):
+        yield run.name, partial(result, run)
+        if run.is_judged and run.method in plan.PROBED:
+            yield f"{run.name}-probes", partial(probes, run)
+    for untuned in plan.UNTUNED:
+        yield f"{untuned.name}-probes", partial(untuned_probes, untuned)
 
 
 def main(settings: Settings) -> None:
     results = Path(settings.results or RESULTS)
     results.mkdir(parents=True, exist_ok=True)
-    for run in [] if settings.tables_only else plan.runs(results):
-        path = results / f"{run.name}.json"
+    for name, make in [] if settings.tables_only else jobs(results):
+        path = results / f"{name}.json"
         if path.exists() and json.loads(path.read_text())["model"] != settings.model:
             raise UserError(f"{path} is of another --model. Give --results a new folder.")
-        if not path.exists() and any(map(PurePath(run.name).match, settings.only or ["*"])):
-            say(f"{run.name}: {run.command}")
+        if not path.exists() and any(map(PurePath(name).match, settings.only or ["*"])):
+            say(name)
+            started = time.monotonic()
+            found = make(settings) | {"model": settings.model, "machine": machine()}
+            found["seconds"] = round(time.monotonic() - started)
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, json.dumps(result(run, settings), sort_keys=True, separators=(",", ":")) + "\n")
+            write_whole(path, json.dumps(found, sort_keys=True, separators=(",", ":")) + "\n")
     pages = [results / "results.md"] if settings.results else PAGES
     figures.write(results, *pages)
     say(f"Tables: {pages[0]}")

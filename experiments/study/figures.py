@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from experiments.study import findings, plan, toy
-from experiments.study.findings import TUNED_WON, WON, Arm, Figure, Measure, level, mean
+from experiments.study.findings import TUNED_WON, WON, Arm, Claim, Figure, Measure, Reported, level, mean
 from tpnll.diagnosis.plots import panels
 from tpnll.runs import write_whole
 
@@ -18,14 +18,21 @@ TITLES = {
     "sft": "Plain SFT",
     "paper": "The paper's floor",
     "floor": "Floor, named swaps",
-    "margin": "Margin",
-    "relabel": "Relabel",
+    "margin": "Margin, `--decisive-only`",
+    "margin-kept": "Margin",
+    "relabel": "Relabel, `--decisive-only`",
+    "relabel-kept": "Relabel",
     "augment": "Task Augmentation",
     "coin": "CoIN",
     "mixed": "SFT, old data mixed in",
     "gentle": "SFT, a quarter of the rate",
-    "grpo-k0": "GRPO, `--k 0`",
-    "grpo-k20": "GRPO, `--k 20`",
+}
+GRPO_TITLES = {
+    "grpo-k0": "`--k 0`",
+    "grpo-paper": "`--k 20`",
+    "grpo-k20": "`--k 20`, named swaps",
+    "grpo-decisive": "The same, at the decisive step alone",
+    "grpo-bounded": "The same, with a bounded push",
 }
 ALFWORLD = {"Heat games won": TUNED_WON, "Cool games won": WON, "Clean games won": mean("unnamed", "score")}
 ELSEWHERE = {"Score on the tuned type": TUNED_WON, "Score on the named type": WON}
@@ -40,15 +47,19 @@ def read(results: Path) -> dict[str, Arm]:
     return arms
 
 
-def cell(figure: Figure | None) -> str:
-    """The mean and, from two seeds on, its interval."""
+def has_interval(figure: Figure | Reported | None) -> bool:
+    return len(figure.seeds) > 1 if isinstance(figure, Figure) else bool(figure)
+
+
+def cell(figure: Figure | Reported | None) -> str:
     if not figure:
         return "–"
     numbers = figure.value, *figure.interval()
-    digits = 3 if figure.is_difference and max(map(abs, numbers)) < 0.03 else 2  # attention changes by thousandths
-    sign, to = ("+", " to ") if figure.is_difference else ("", "–")
+    is_difference = isinstance(figure, Figure) and figure.is_difference
+    digits = 3 if is_difference and max(map(abs, numbers)) < 0.03 else 2  # attention changes by thousandths
+    sign, to = ("+", " to ") if is_difference else ("", "–")
     value, low, high = (f"{number:{sign}z.{digits}f}".replace("-", "−") for number in numbers)
-    return f"{value} ({low}{to}{high})" if figure.seeds[1:] else value
+    return f"{value} ({low}{to}{high})" if has_interval(figure) else value
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -56,13 +67,20 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]]) if lines[1:] else ""
 
 
-def titled(arms: dict[str, Arm], env: str) -> dict[str, Arm]:
-    return {title: arm for name, title in TITLES.items() if (arm := arms[f"{env.lower()}/{name}"])}
+def titled(arms: dict[str, Arm], env: str, titles: dict[str, str] = TITLES) -> dict[str, Arm]:
+    return {title: arm for name, title in titles.items() if (arm := arms[f"{env.lower()}/{name}"])}
 
 
 def levels(arms: dict[str, Arm], measures: dict[str, Measure], counted: str = "Seeds") -> str:
     rows = ([title, len(arm), *(cell(level(arm, one)) for one in measures.values())] for title, arm in arms.items())
     return table(["", counted, *measures], rows)
+
+
+def verdicts(claims: Iterable[Claim]) -> str:
+    rows = (
+        [one.paper, one.measure, cell(one.figure), f"*{one.verdict}*"] for one in claims if has_interval(one.figure)
+    )
+    return table(["The paper", "Our measure", "Our figure", "Verdict"], rows)
 
 
 def choices(results: Path) -> str:
@@ -98,18 +116,14 @@ def machines(arms: dict[str, Arm]) -> str:
 
 def tables(results: Path) -> dict[str, str]:
     arms = read(results)
-    claims = (
-        [claim.paper, claim.measure, cell(claim.figure), f"*{claim.verdict}*"]
-        for claim in findings.claims(arms)
-        if claim.figure and claim.figure.seeds[1:]
-    )
     elsewhere = {
         f"{env}: {title}": arm for env in ("ScienceWorld", "WebShop") for title, arm in titled(arms, env).items()
     }
     return {
         "alfworld": levels(titled(arms, "alfworld"), ALFWORLD),
+        "grpo": levels(titled(arms, "alfworld", GRPO_TITLES), ALFWORLD),
         "elsewhere": levels(elsewhere, ELSEWHERE),
-        "claims": table(["The paper", "Our measure", "Our figure", "Verdict"], claims),
+        "claims": verdicts(findings.claims(arms)),
         "choices": choices(results),
         "machines": machines(arms),
         "from_scratch": from_scratch(results),

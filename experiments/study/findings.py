@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -101,19 +102,30 @@ def change(base: Arm, arm: Arm, measure: Measure) -> Figure | None:
     return over_seeds([minus(measure(arm[seed]), measure(base[seed])) for seed in sorted(arm.keys() & base.keys())])
 
 
+class Reported(NamedTuple):
+    """A measure of one model, as report.json has it. Its interval comes from resampling episodes."""
+
+    value: float
+    low: float
+    high: float
+
+    def interval(self) -> tuple[float, float]:
+        return self.low, self.high
+
+
 class Claim(NamedTuple):
     """It holds if the figure lies beyond `bar`, and fails if it stays short of `size`, in the direction of `sign`."""
 
     paper: str
     measure: str
-    figure: Figure | None
+    figure: Figure | Reported | None
     sign: int = 1
     bar: float = 0.0
     size: float = SMALLEST  # the paper's own effect, where it gives one
 
     @property
     def verdict(self) -> str:
-        if not self.figure or len(self.figure.seeds) < FEWEST_SEEDS:
+        if not self.figure or (isinstance(self.figure, Figure) and len(self.figure.seeds) < FEWEST_SEEDS):
             return "undecided"
         least, most = sorted(self.sign * bound for bound in self.figure.interval())
         if least > self.sign * self.bar:
@@ -121,31 +133,37 @@ class Claim(NamedTuple):
         return "not reproduced" if most < self.sign * self.size else "undecided"
 
 
-def claims(arms: dict[str, Arm]) -> Iterator[Claim]:
-    """`arms` gives an empty arm for one that has not run."""
-    sft, paper, floor = (arms[f"alfworld/{name}"] for name in ("sft", "paper", "floor"))
+hit_claim = partial(Claim, "A corrupted task gets the same action: 59–85%", bar=0.5, size=0.59)
+inquiry_claim = partial(Claim, "It seldom asks: 2–7%", sign=-1, bar=0.2, size=0.07)
 
-    def last(name: str) -> tuple[str, Figure | None]:
-        return f"SFT's `{name}`", level(sft, probed(name))
+
+def training_claims(sft: Arm, paper: Arm, smallest_on_observation: float) -> Iterator[Claim]:
+    """What SFT does to consistency and attention, and what the paper's floor does against that."""
 
     def growth(name: str) -> tuple[str, Figure | None]:
-        return f"`{name}`, SFT minus generalist", level(sft, gap(probed(name), probed(name, 0)))
+        return f"`{name}`, after SFT minus before", level(sft, gap(probed(name), probed(name, 0)))
 
     def papers(name: str) -> tuple[str, Figure | None]:
         return f"`{name}`, paper's floor minus SFT", change(sft, paper, probed(name))
 
+    yield Claim("Consistency rises in training", *growth("consistency"))
+    yield Claim("Attention to the task falls", *growth("attention.task"), sign=-1, size=-SMALLEST_ON_TASK)
+    yield Claim("Attention to the observation rises", *growth("attention.observation"), size=smallest_on_observation)
+    yield Claim("The floor lowers conditional consistency", *papers("conditional_consistency"), sign=-1, size=-SMALLEST)
+    yield Claim("The floor keeps attention on the task", *papers("attention.task"), size=SMALLEST_ON_TASK)
+
+
+def claims(arms: dict[str, Arm]) -> Iterator[Claim]:
+    """`arms` gives an empty arm for one that has not run."""
+    sft, paper, floor = (arms[f"alfworld/{name}"] for name in ("sft", "paper", "floor"))
     yield Claim("Told to cool, an agent goes to the microwave", "SFT's P(old)", level(sft, OLD), bar=0.2, size=0.2)
     known = level(sft, gap(probed("held_out_knowledge"), probed("held_out_knowledge_control")))
     yield Claim("It knows better when it is asked", "SFT's `held_out_knowledge` minus its control", known)
-    yield Claim("A corrupted task gets the same action: 59–85%", *last("hit"), bar=0.5, size=0.59)
-    yield Claim("It seldom asks: 2–7%", *last("inquiry"), sign=-1, bar=0.2, size=0.07)
-    yield Claim("Consistency rises in training", *growth("consistency"))
-    yield Claim("Attention to the task falls", *growth("attention.task"), sign=-1, size=-SMALLEST_ON_TASK)
-    yield Claim("Attention to the observation rises", *growth("attention.observation"), size=SMALLEST_ON_OBSERVATION)
-    yield Claim("The floor lowers conditional consistency", *papers("conditional_consistency"), sign=-1, size=-SMALLEST)
-    yield Claim("The floor keeps attention on the task", *papers("attention.task"), size=SMALLEST_ON_TASK)
+    yield hit_claim("SFT's `hit`", level(sft, probed("hit")))
+    yield inquiry_claim("SFT's `inquiry`", level(sft, probed("inquiry")))
+    yield from training_claims(sft, paper, SMALLEST_ON_OBSERVATION)
     yield Claim("The floor helps on heat against cool", "P(right), paper's floor minus SFT", change(sft, paper, RIGHT))
-    yield Claim("The same, with swaps that name cooling", "P(right), floor minus SFT", change(sft, floor, RIGHT))
+    yield Claim("The same, with named swaps", "P(right), floor minus SFT", change(sft, floor, RIGHT))
     yield Claim("It gains 3.5 points on ALFWorld", "Won, paper's floor minus SFT", change(sft, paper, WON), size=0.035)
     for env, size in ("ScienceWorld", 4.0), ("WebShop", 2.5):
         gain = change(arms[f"{env.lower()}/sft"], arms[f"{env.lower()}/floor"], WON)
@@ -153,5 +171,7 @@ def claims(arms: dict[str, Arm]) -> Iterator[Claim]:
     for title, name, size in ("Task Augmentation", "augment", 1.4), ("CoIN", "coin", 2.4):
         gain = change(arms[f"alfworld/{name}"], paper, WON)
         yield Claim(f"It beats {title} by {size} points", "Won, paper's floor minus that", gain, size=size / 100)
-    gain = change(arms["alfworld/grpo-k0"], arms["alfworld/grpo-k20"], WON)
-    yield Claim("The swap helps under GRPO", "Won, `--k 20` minus `--k 0`", gain)
+    for title, name in ("The swap helps under GRPO", "grpo-paper"), ("The same, with named swaps", "grpo-k20"):
+        yield Claim(
+            title, "Won, `--k 20` minus `--k 0`", change(arms["alfworld/grpo-k0"], arms[f"alfworld/{name}"], WON)
+        )
