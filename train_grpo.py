@@ -2,9 +2,9 @@
 
     torchrun train_grpo.py --model ckpt/ --env alfworld --k 20 --out grpo/
 
-The paper replaces the task of k% of the rollouts with a negative advantage, and keeps their advantages. Ours: each such
-rollout is swapped with probability k/100, and takes the original's place; its old and reference log-probabilities are
-those under the swapped prompt, and its KL term is bounded; a flat group is dropped. docs/method.md has the reasons.
+The paper replaces the task of k% of the rollouts with a negative advantage, and keeps their advantages. That is
+`--swap replace`. It also penalises the steps that are right for both tasks, which lost games in our study, so by
+default only the decisive step is swapped. docs/method.md has the other choices that are ours, and their reasons.
 
 A copy of this file runs anywhere once the package is installed. It imports no other script.
 """
@@ -30,11 +30,13 @@ from tpnll.episodes import Draw, Prompting, Replacer
 from tpnll.kernels.losses import bounded_reference, grpo_loss
 from tpnll.models import has_bf16, locate_reference
 from tpnll.parallel import Memory, Model, Optimization, fitting_tokens, whole
-from tpnll.runs import Output, Run
+from tpnll.runs import Output, Run, resumed_settings
+from tpnll.swaps.draws import swap_of
 from tpnll.swaps.pools import replacer
 from tpnll.tokens import Source, examples
 
 TIE = 1e-9  # rewards this close differ by rounding alone
+MOST_UNSWAPPABLE = 20  # drawn rollouts in a row, before a warning
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Method:
     """The method."""
 
     k: float = flag(20, "percent of the negative-advantage rollouts to swap; 0 is plain GRPO", low=0, high=100)
-    swap: Literal["replace", "add"] = flag("replace", "whether a swapped rollout takes the original's place")
+    swap: Literal["decisive", "replace", "add"] | None = flag(
+        None, "swap the decisive step (the default); every step, as in the paper; or every step of an added copy"
+    )
     pool: str | None = flag(None, "a file of tasks to draw replacements from (default: those of --split)")
     pairs: str | None = flag(None, "a file of {task, replacement} records, to use instead of a pool")
     temperature: float = flag(1.0, "for sampling and for scoring", low=0.01)
@@ -104,6 +108,15 @@ def with_advantages(group: list[Rollout], penalty: float) -> list[tuple[Rollout,
     return list(zip(group, advantages(rewards).tolist(), strict=True))
 
 
+def drawn_for(rollout: Rollout, task: str | None, method: Method) -> Draw:
+    """A rollout in which no action is wrong for the replacement has no decisive step, and is then not swapped."""
+    episode = rollout.episode()
+    if not task or method.swap in ("replace", "add"):
+        return Draw(episode, task)
+    decisive = swap_of(episode, task).decisive
+    return Draw(episode, None) if decisive is None else Draw(episode, task, only=decisive)
+
+
 def swap_losers(
     groups: list[list[Rollout]], source: Source, replacement: Replacer, method: Method
 ) -> tuple[list[list[Sample]], Counter[str]]:
@@ -115,13 +128,15 @@ def swap_losers(
         for rollout, advantage in graded:
             negative = advantage < -TIE
             drawn = negative and random.Random(f"swap {rollout.seed}").random() < method.k / 100
-            task = replacement(rollout.game.task, rollout.seed) if drawn else None
-            steps = examples(Draw(rollout.episode(), task), source, "reply")
-            swapped = bool(task) and all(step.swapped for step in steps)  # whole or not at all
+            draw = drawn_for(rollout, replacement(rollout.game.task, rollout.seed) if drawn else None, method)
+            steps = examples(draw, source, "reply")
+            wanted = [step for step in steps if draw.only in (None, step.step)]
+            swapped = bool(wanted) and all(step.swapped for step in wanted)  # all of them or none
             if not swapped or method.swap == "add":
                 trained.append([Sample(step.prompt, step.reply, advantage) for step in steps])
             if swapped:
-                trained.append([Sample(s.swapped, s.reply, advantage, swapped=True) for s in steps if s.swapped])
+                samples = [Sample(s.swapped or s.prompt, s.reply, advantage, swapped=bool(s.swapped)) for s in steps]
+                trained.append(samples)
             counts.update(negative=negative, swapped=swapped, unswappable=drawn and not swapped)
     return trained, counts
 
@@ -278,6 +293,7 @@ def train(settings: Settings, source: Source, environments: Environments) -> Non
         reference = Model(ref_source, settings) if settings.beta else None
         stalled: list[Counter[str]] = []  # the counts of the latest batches, as long as all their groups were flat
         crashed_batches = 0  # in a row
+        unswappable = 0  # drawn rollouts in a row
 
         def evaluate() -> None:
             if run.evaluation_is_due():
@@ -305,6 +321,13 @@ def train(settings: Settings, source: Source, environments: Environments) -> Non
                     stalled = [*stalled, n] if n["flat_groups"] == settings.batch_size else []
                     if len(stalled) % 10 == 3:
                         complain(stalled)
+                unswappable = 0 if n["swapped"] else unswappable + n["unswappable"]
+                if unswappable >= MOST_UNSWAPPABLE:
+                    warn(
+                        f"None of the last {unswappable} drawn rollouts could be swapped, so this is plain GRPO. A "
+                        "replacement must make one of the rollout's actions wrong, and --pairs can name such tasks."
+                    )
+                    unswappable = 0
 
             metrics = forward_backward(model, reference, batches, settings)
             grad_norm = model.clip_gradient(settings.max_grad_norm)
@@ -331,6 +354,7 @@ def main(settings: Settings) -> None:
     settings = replace(settings, micro_tokens=fitting_tokens(source, settings, settings.beta > 0, generates=True))
     if settings.lr is None:
         settings = replace(settings, lr=2e-5 if settings.lora_rank or source.width < 1024 else 1e-6)
+    settings = replace(settings, swap=settings.swap or resumed_settings(settings).get("swap", "decisive"))
     check_grammar(source, settings.env)
     if (idle := ranks.WORLD - settings.batch_size) > 0:  # a group stays on one rank
         warn(f"--batch-size {settings.batch_size} leaves {idle} of the {ranks.WORLD} ranks idle. Give each a game.")

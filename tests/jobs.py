@@ -80,7 +80,7 @@ class Commands:
         self.sft = f"train_sft.py --model {self.model} --data {self.data} --pairs {self.pairs} --holdout 1 --epochs 2"
         self.grpo = (
             f"train_grpo.py --model {self.terse} --env {self.env} --workers 2 --group-size 3 --k 60 --max-steps 4 "
-            "--max-new-tokens 6 --eval-episodes 1 --eval-every 4 --lr 2e-4"
+            "--max-new-tokens 6 --eval-episodes 1 --eval-every 4 --lr 2e-4 --swap replace"
         )
 
 

@@ -68,6 +68,12 @@ def test_an_agent_that_obeys_and_asks_reads_its_task(run, log):
         assert set(entry["by"]["task_type"]) == {"heat", "clean"}
 
 
+def test_an_agent_that_cannot_follow_the_log_is_told_so_whatever_a_paraphrase_does(run):
+    with endpoint(lambda messages, _: f"<action>say {hash(str(messages))}</action>") as (url, _):
+        _, entry = run(url, kitchen_log(), "--verdict-only")
+    assert entry["paraphrase"]["value"] == 0 and "took the recorded action at 0 decisive steps" in entry["reason"]
+
+
 @pytest.mark.parametrize("cut_off", [False, True])
 def test_a_random_or_cut_off_agent_passes_no_gate(run, cut_off):
     rng, log = random.Random(0), kitchen_log()

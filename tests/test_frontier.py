@@ -69,10 +69,10 @@ def test_no_log_has_a_test_request(requests, tmp_path):
 def test_a_method_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
     (tmp_path / "leisure").mkdir()
     for attempt, others in enumerate([["tool", "tool"], ["", "tool"]]):
-        assert not [run for run in plan.runs(tmp_path) if run.method == "kl" and run[:2] in plan.JUDGED]
+        assert not [run for run in plan.runs(tmp_path) if run.method == "kl" and run.is_judged]
         path = tmp_path / f"{plan.Run(*plan.DEVELOPMENT, 'kl', attempt).name}.json"
         path.write_text(json.dumps({"faults": {"tuned": [""], "others": others}}))
-    judged = [run for run in plan.runs(tmp_path) if run.method == "kl" and run[:2] in plan.JUDGED]
+    judged = [run for run in plan.runs(tmp_path) if run.method == "kl" and run.is_judged]
     assert [run.command.split()[-1] for run in judged] == ["1"] * len(plan.JUDGED)
 
 

@@ -38,7 +38,7 @@ def test_an_arm_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
 
     (tmp_path / "alfworld").mkdir()
     for arm, wins in {"floor": (0.5, 0.7), "margin": (0.7, 0.5)}.items():
-        for run, won in zip(plan.tries(plan.ALFWORLD, arm), wins, strict=True):
+        for run, won in zip(plan.tries(arm), wins, strict=True):
             assert not commands(arm)
             worlds = {"test": [{"score": 1, "right": 1}], "named": [{"score": won, "right": 0.5}], "unnamed": [{}]}
             (tmp_path / f"{run.name}.json").write_text(json.dumps({"worlds": worlds}))

@@ -24,7 +24,7 @@ from tpnll.train_grpo import Sample, Settings, forward_backward, groups_of, swap
 
 TASK, OTHER = "heat some egg and put it in shelf.", "cool some potato and put it in countertop."
 TOKENIZER = tiny_tokenizer()
-SETTINGS = Settings(temperature=0.7, beta=0.3, penalty=0.05, micro_tokens=400, lr=3e-3, max_steps=2)
+SETTINGS = Settings(swap="replace", temperature=0.7, beta=0.3, penalty=0.05, micro_tokens=400, lr=3e-3, max_steps=2)
 
 
 @pytest.fixture(scope="module")
@@ -217,6 +217,39 @@ def test_only_losers_are_swapped_and_only_in_their_task(source, style):
         assert text.replace(OTHER, TASK) == TOKENIZER.decode(original.prompt)
 
 
+def kitchen_rollout(seed, score, actions):
+    made = Rollout(Game("g", TASK), seed, opening("Be a robot.", TASK, Observation("A room.")), [], score)
+    for action, seen in actions:
+        text = f"<action>{action}</action>"
+        made.turns.append(Turn(text, (*TOKENIZER.encode(text), TOKENIZER.eos_token_id), False))
+        made.messages += [agent_turn(text), observation_message(TASK, Observation(seen))]
+    return made
+
+
+@pytest.mark.parametrize(
+    ("replacement", "steps", "decisive"),
+    [
+        ("cool some egg and put it in shelf.", 4, 2),
+        ("heat some potato and put it in shelf.", 4, 1),
+        ("cool some egg and put it in shelf.", 2, None),
+    ],
+)
+def test_by_default_only_the_decisive_step_is_swapped(source, replacement, steps, decisive):
+    actions = [
+        ("go to countertop 1", "On the countertop 1, you see a egg 1, and a potato 1."),
+        ("take egg 1 from countertop 1", "You pick up the egg 1 from the countertop 1."),
+        ("go to microwave 1", "The microwave 1 is closed."),
+        ("heat egg 1 with microwave 1", "You heat the egg 1 using the microwave 1."),
+    ]
+    groups = [[kitchen_rollout("a", 0, actions[:steps]), kitchen_rollout("b", 1, actions)]]
+    (vanilla, _), (whole, _), (found, counts) = (
+        swap_losers(groups, source, lambda *_: replacement, settings)
+        for settings in (Settings(k=0), Settings(k=100, swap="replace"), Settings(k=100))
+    )
+    assert found == [[whole[0][i] if i == decisive else vanilla[0][i] for i in range(steps)], vanilla[1]]
+    assert (counts["swapped"], counts["unswappable"]) == (decisive is not None, decisive is None)
+
+
 def test_k_is_the_percentage_of_losers_swapped(source):
     groups = [[rollout(f"{game} {i}", float(i == 0)) for i in range(11)] for game in range(100)]
     _, counts = swap_losers(groups, source, lambda *_: OTHER, SETTINGS)
@@ -256,6 +289,7 @@ def guesser(folders, tmp_path_factory):
 
 def test_a_tiny_model_learns_to_read_its_task(guesser, tmp_path):
     flags = ["--max-steps", 40, "--lr", 2e-3, "--batch-size", 2, "--group-size", 16, "--episode-steps", 1]
+    flags += ["--swap", "replace"]
     run(train_grpo, "--model", guesser, "--env", DOORS, "--out", tmp_path, "--eval-every", 25, *flags)
     metrics, scores = lines(tmp_path / "metrics.jsonl"), lines(tmp_path / "eval.jsonl")
     rewards = [line["reward"] for line in metrics]
@@ -292,6 +326,13 @@ def briefly(model, out, *flags):
     small = ["--group-size", 2, "--workers", 1, "--episode-steps", 1, "--max-new-tokens", 2, "--eval-episodes", 0]
     run(train_grpo, "--model", model, "--env", corridor.FILE, "--out", out, *small, *flags)
     return lines(out / "metrics.jsonl")
+
+
+def test_a_loser_whose_action_is_right_for_the_replacement_is_not_swapped_and_the_run_says_so(guesser, tmp_path, capfd):
+    flags = ["--k", 100, "--group-size", 16, "--max-steps", 2, "--episode-steps", 1, "--eval-episodes", 0]
+    run(train_grpo, "--model", guesser, "--env", DOORS, "--out", tmp_path, "--workers", 4, *flags)
+    assert [line["swapped"] for line in lines(tmp_path / "metrics.jsonl")] == [0, 0]
+    assert "so this is plain GRPO" in capfd.readouterr().err
 
 
 def test_flat_groups_cost_no_pass_and_are_explained(folders, tmp_path, capfd):

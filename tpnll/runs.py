@@ -191,12 +191,17 @@ class ReferenceCache:
 # Whether a run folder can be resumed. Nothing here changes it.
 
 
+def resumed_settings(settings: Any) -> dict[str, Any]:
+    """Those that the run began with, or none for a new run."""
+    record = Path(settings.out, "run.json")
+    return read_json(record)["settings"] if settings.resume and record.exists() else {}
+
+
 def with_own_draws(settings: Any) -> Any:
     """A resumed SFT run draws and weighs its swaps as it began, where the command does not say otherwise."""
-    record = Path(settings.out, "run.json")
-    if not (settings.resume and record.exists()):
+    if not (stored := resumed_settings(settings)):
         return settings
-    stored = {"uncalled": 0.0, "decisive_only": True} | read_json(record)["settings"]
+    stored = {"uncalled": 0.0, "decisive_only": True} | stored
     had_no_shortlist = "objective" not in stored and not stored.get("pairs") and stored.get("neighbours_by") == "edit"
     if settings.neighbours_by == "edit" and (had_no_shortlist or stored.get("neighbours_by") == "exact"):
         settings = replace(settings, neighbours_by="exact")

@@ -267,7 +267,7 @@ def count_equal(ours: Entry, unguessed: Entry, theirs: Entry) -> None:
 
 def grpo(settings: Settings, source: Source) -> None:
     flags = train_grpo.Settings(
-        lr=0.0, group_size=settings.episodes, episode_steps=settings.episode_steps, seed=settings.seed
+        lr=0.0, swap="replace", group_size=settings.episodes, episode_steps=settings.episode_steps, seed=settings.seed
     )
     ours, reference, plain = Trainee(source, flags), Model(source, flags), peers.load(source)
     with Environments(flags) as environments:

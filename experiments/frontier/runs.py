@@ -10,22 +10,20 @@ plan.py has the runs, and assistant.py the task. A run's result is one small JSO
 import json
 import shutil
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from experiments.frontier import claims, figures, plan
 from experiments.frontier.assistant import LOGGED, Assistant
 from experiments.frontier.plan import Run, Untuned
 from experiments.frontier.replay import write_answers
-from experiments.study.runs import ROOT, call, machine
+from experiments.jobs import ROOT, Job, call, make_missing
 from tpnll.agents import open_agent
 from tpnll.cli import UserError, flag, say
 from tpnll.episodes import Prompting
-from tpnll.runs import write_whole
 
 RESULTS, PAGES = Path(__file__).parent / "results", [ROOT / "docs/results.md", ROOT / "README.md"]
 
@@ -93,35 +91,29 @@ def untuned_probes(untuned: Untuned, settings: Settings) -> dict[str, Any]:
 
 def result(run: Run, settings: Settings) -> dict[str, Any]:
     agent = open_agent(trained(run, settings), None, Prompting(max_new_tokens=64))
-    found = {"command": run.command, "faults": Assistant(settings.requests, run.tool_set).score(agent)}
+    faults = Assistant(settings.requests, run.tool_set).score(agent)
     agent.close()
+    found = {"model": settings.model, "command": run.command, "faults": faults}
     return found | ({"diagnosis": diagnosis(run, settings)} if run.method in plan.DIAGNOSED else {})
 
 
-def jobs(results: Path) -> Iterator[tuple[str, Callable[[Settings], dict[str, Any]]]]:
-    """Each result's name, and what makes it."""
+def jobs(results: Path, settings: Settings) -> Iterator[Job]:
     for run in plan.runs(results):
-        yield run.name, partial(result, run)
+        yield run.name, partial(result, run, settings)
         if run.is_judged and run.method in plan.PROBED:
-            yield f"{run.name}-probes", partial(probes, run)
+            yield f"{run.name}-probes", partial(probes, run, settings)
     for untuned in plan.UNTUNED:
-        yield f"{untuned.name}-probes", partial(untuned_probes, untuned)
+        yield f"{untuned.name}-probes", partial(untuned_probes, untuned, settings)
 
 
 def main(settings: Settings) -> None:
     results = Path(settings.results or RESULTS)
     results.mkdir(parents=True, exist_ok=True)
-    for name, make in [] if settings.tables_only else jobs(results):
-        path = results / f"{name}.json"
-        if path.exists() and json.loads(path.read_text())["model"] != settings.model:
-            raise UserError(f"{path} is of another --model. Give --results a new folder.")
-        if not path.exists() and any(map(PurePath(name).match, settings.only or ["*"])):
-            say(name)
-            started = time.monotonic()
-            found = make(settings) | {"model": settings.model, "machine": machine()}
-            found["seconds"] = round(time.monotonic() - started)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, json.dumps(found, sort_keys=True, separators=(",", ":")) + "\n")
+    if not settings.tables_only:
+        for path in filter(Path.exists, (results / f"{run.name}.json" for run in plan.runs(results))):
+            if json.loads(path.read_text())["model"] != settings.model:
+                raise UserError(f"{path} is of another --model. Give --results a new folder.")
+        make_missing(jobs(results, settings), results, settings.only)
     pages = [results / "results.md"] if settings.results else PAGES
     figures.write(results, *pages)
     say(f"Tables: {pages[0]}")

@@ -26,9 +26,7 @@ SCIENCEWORLD = Setting("scienceworld", "science.py", general=90, narrow=16, worl
 WEBSHOP = Setting("webshop", "shop.py", general=64, narrow=16, worlds=16, most_workers=16)
 
 SFT, METHODS = "tpnll.train_sft --data {narrow}", "experiments.study.methods --data {narrow}"
-GRPO_FLAGS = "--env {env} --max-steps 8 --lr 1e-4 --eval-episodes 0 --workers 16"
-GRPO, NAMED = f"tpnll.train_grpo {GRPO_FLAGS}", "--pairs {all_swaps}"
-ABLATION = f"experiments.study.ablations {GRPO_FLAGS} {NAMED} --k 20 --ablation"
+GRPO = "tpnll.train_grpo --env {env} --max-steps 8 --lr 1e-4 --eval-episodes 0 --workers 16"
 LAMBDAS = "--lam 0.1", "--lam 1"
 # An arm's command, and the two tries that it gets on the development seed. Names in braces are files of the setting.
 ARMS = {
@@ -44,10 +42,10 @@ ARMS = {
     "margin-kept": (f"{SFT} --pairs {{swaps}} --objective margin", ()),
     "relabel-kept": (f"{SFT} --pairs {{swaps}} --objective relabel", ()),
     "grpo-k0": (f"{GRPO} --k 0", ()),
-    "grpo-paper": (f"{GRPO} --k 20", ()),
-    "grpo-k20": (f"{GRPO} {NAMED} --k 20", ()),
-    "grpo-decisive": (f"{ABLATION} decisive", ()),
-    "grpo-bounded": (f"{ABLATION} bounded", ()),
+    "grpo-paper": (f"{GRPO} --k 20 --swap replace", ()),
+    "grpo-k20": (f"{GRPO} --k 20 --swap replace --pairs {{all_swaps}}", ()),
+    "grpo-default": (f"{GRPO} --k 20", ()),
+    "grpo-decisive": (f"{GRPO} --k 20 --pairs {{all_swaps}}", ()),
 }
 OBJECTIVES = ["sft", "paper", "floor", "margin", "relabel"]
 BASELINES = ["augment", "coin", "mixed", "gentle"]
@@ -73,11 +71,9 @@ def generalist(setting: Setting, seed: int) -> Run:
     return Run(setting, GENERALIST, seed, "tpnll.train_sft --lam 0 --data {general}")
 
 
-def tries(setting: Setting, arm: str) -> list[Run]:
+def tries(arm: str) -> list[Run]:
     command, options = ARMS[arm]
-    if not options:
-        return [Run(setting, arm, DEVELOPMENT_SEED, command)]
-    return [Run(setting, arm, DEVELOPMENT_SEED, f"{command} {option}", i) for i, option in enumerate(options)]
+    return [Run(ALFWORLD, arm, DEVELOPMENT_SEED, f"{command} {option}", i) for i, option in enumerate(options)]
 
 
 def merit(result: dict[str, Any]) -> float:
@@ -88,9 +84,9 @@ def merit(result: dict[str, Any]) -> float:
 
 def chosen(arm: str, results: Path) -> str | None:
     """The command of the arm's better try, once both have a result. The choice in ALFWorld holds everywhere."""
-    paths = {run.command: results / f"{run.name}.json" for run in tries(ALFWORLD, arm)}
-    if len(paths) == 1:
-        return next(iter(paths))
+    paths = {run.command: results / f"{run.name}.json" for run in tries(arm)}
+    if not paths:
+        return ARMS[arm][0]
     if not all(path.exists() for path in paths.values()):
         return None
     return max(paths, key=lambda command: merit(json.loads(paths[command].read_text())))
@@ -106,13 +102,10 @@ def comparison(setting: Setting, arms: list[str], seeds: range, results: Path) -
 
 def runs(results: Path) -> Iterator[Run]:
     """In the order of their importance. Those that wait on a choice come only once its results are in."""
-    yield generalist(ALFWORLD, DEVELOPMENT_SEED)
-    for arm, (_, options) in ARMS.items():
-        if options or arm == "sft":  # which shows whether the sizes bring out the fault
-            yield from tries(ALFWORLD, arm)
+    for arm in ARMS:
+        yield from tries(arm)
     yield from comparison(ALFWORLD, OBJECTIVES, range(5), results)
     yield from comparison(ALFWORLD, BASELINES, range(2, 5), results)
     for setting in SCIENCEWORLD, WEBSHOP:
-        yield from (generalist(setting, DEVELOPMENT_SEED), *tries(setting, "sft"))
         yield from comparison(setting, ["sft", "floor", "relabel"], range(3), results)
     yield from comparison(ALFWORLD, ["margin-kept", "relabel-kept", *GRPO_ARMS], range(2, 5), results)

@@ -21,9 +21,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from experiments.jobs import call
 from experiments.study.figures import cell, table
 from experiments.study.findings import Reading, over_seeds
-from experiments.study.runs import call
 from tpnll import models
 from tpnll.cli import UserError, flag, launch, say
 from tpnll.envs import BUILT_IN

@@ -9,28 +9,25 @@ plan.py has the runs. A run's result is one small JSON file, and its checkpoints
 
 import json
 import shlex
-import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from pathlib import Path, PurePath
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from experiments.jobs import ROOT, call, make_missing
 from experiments.study import figures, plan
 from experiments.study.measures import Materials
 from experiments.study.plan import DEVELOPMENT_SEED, GENERALIST, Run
-from tpnll import models, ranks
+from tpnll import models
 from tpnll.cli import UserError, flag, say
 from tpnll.envs.rollouts import Environments, Playing
 from tpnll.episodes import Prompting
-from tpnll.models import has_bf16
-from tpnll.runs import write_whole
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 RESULTS, PAGE = HERE / "results", ROOT / "docs/results.md"
 KEPT_METRICS = "sft", "active", "labels", "success", "swapped", "flat_groups", "grad_norm", "tokens", "seconds"
 
@@ -86,12 +83,11 @@ class Study:
         return [{key: entry[key] for key in entry.keys() - left_out} for entry in entries]
 
     def result(self, run: Run) -> dict[str, Any]:
-        started, materials = time.monotonic(), self.materials(run)
+        materials = self.materials(run)
         folder = self.train(run, materials)
         updates = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
         found: dict[str, Any] = {
             "run": asdict(run) | {"model": self.settings.model, "train_flags": self.settings.train_flags},
-            "machine": machine(),
             "generalist": models.fingerprint(models.locate(str(self.generalist(run, materials)), Prompting())),
             "updates": {key: [update[key] for update in updates] for key in KEPT_METRICS if key in updates[0]},
             "worlds": materials.measure(models.locate(str(folder), Prompting())),
@@ -99,41 +95,24 @@ class Study:
         torch.cuda.empty_cache()
         if diagnoses(run):
             found["diagnosis"] = self.diagnose(folder, materials)
-        return found | {"seconds": time.monotonic() - started}
+        return found
 
 
 def diagnoses(run: Run) -> bool:
     return run.setting == plan.ALFWORLD and run.arm in plan.DIAGNOSED and run.seed != DEVELOPMENT_SEED
 
 
-def call(*command: object) -> None:
-    if code := subprocess.run([*map(str, command)], cwd=ROOT).returncode:
-        raise UserError(f"This ended with {code}: {shlex.join(map(str, command))}\nMend that, and run the study again.")
-
-
-def machine() -> dict[str, Any]:
-    name = torch.cuda.get_device_name() if ranks.device().type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
-    dtype = "bf16" if has_bf16() else "fp32"
-    return {"device": name, "threads": torch.get_num_threads(), "dtype": dtype, "torch": torch.__version__}
-
-
 def main(settings: Settings) -> None:
     results = Path(settings.results or RESULTS)
     results.mkdir(parents=True, exist_ok=True)
-    planned = [] if settings.tables_only else [results / f"{run.name}.json" for run in plan.runs(results)]
-    for path in filter(Path.exists, planned):
-        made = json.loads(path.read_text())["run"]
-        if (made["model"], made["train_flags"]) != (settings.model, settings.train_flags):
-            raise UserError(f"{path} is of another --model or other --train-flags. Give --results a new folder.")
-    with ExitStack() as stack:
-        study = Study(settings, stack)
-        for run in [] if settings.tables_only else plan.runs(results):
-            path = results / f"{run.name}.json"
-            if not path.exists() and any(map(PurePath(run.name).match, settings.only or ["*"])):
-                say(f"{run.name}: {run.command}")
-                rounded = json.loads(json.dumps(study.result(run)), parse_float=lambda x: float(f"{float(x):.4g}"))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_whole(path, json.dumps(rounded, sort_keys=True, separators=(",", ":")) + "\n")
+    if not settings.tables_only:
+        for path in filter(Path.exists, (results / f"{run.name}.json" for run in plan.runs(results))):
+            made = json.loads(path.read_text())["run"]
+            if (made["model"], made["train_flags"]) != (settings.model, settings.train_flags):
+                raise UserError(f"{path} is of another --model or other --train-flags. Give --results a new folder.")
+        with ExitStack() as stack:
+            study = Study(settings, stack)
+            make_missing(((run.name, partial(study.result, run)) for run in plan.runs(results)), results, settings.only)
     page = results / "results.md" if settings.results else PAGE
     figures.write(results, page)
     say(f"Tables: {page}")

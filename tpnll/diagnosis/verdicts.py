@@ -32,14 +32,14 @@ def unreliable(found: dict[str, Any]) -> Verdict | None:
     apart = found["set_apart"]
     share = apart["share"]
     if share > MOST_EXCLUDED:
-        why = f"The first failure: {apart['error']}" if apart["error"] else SEE_WHY
+        why = f"{SEE_WHY} The first failure: {apart['error']}" if apart["error"] else SEE_WHY
         return Verdict(
             CANNOT_TELL, f"The cause is the agent: {share:.0%} of its replies were cut off, unparsed or failed. {why}"
         )
-    controls = (
-        ("repeat", "the same prompt again", "Make it decode greedily."),
-        ("paraphrase", "a paraphrase of the task", "Read its replies to the paraphrases in samples.jsonl."),
-    )
+    controls = [("repeat", "the same prompt again", "Make it decode greedily.")]
+    # With no usable step, the real cause is that the agent cannot follow this log.
+    if found["decisive_consistency"]["n"] or found["held_out_decisive_consistency"]["n"]:
+        controls += [("paraphrase", "a paraphrase of the task", "Read those replies in samples.jsonl.")]
     for name, what, advice in controls:
         kept = found[name]["value"]
         if found[name]["n"] and kept < LEAST_CONTROL:
