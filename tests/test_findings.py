@@ -44,6 +44,11 @@ def test_seeds_that_lose_every_game_leave_wilsons_bound():
     assert figures.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 (0.00–0.05)"
 
 
+def test_the_share_of_cooling_counts_the_actions_of_all_games():
+    rows = [{"actions": ["go to fridge 1", "cool egg 1 with fridge 1"]}, {"actions": ["look", "take cooler 1"]}, {}]
+    assert findings.cooling({"worlds": {"named": rows}}) == Reading(0.25, 4)
+
+
 def test_a_change_takes_only_the_seeds_that_both_have():
     assert findings.change(arm([[0.1], [0.9]]), arm([[0.4]]), OLD).seeds == pytest.approx([0.3])
     assert findings.change({}, arm([[0.4]]), OLD) is None

@@ -1,6 +1,7 @@
 """The comparison of methods on a home assistant's tools."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from tiny import save_tiny, write_records
 from tooled import save_tooled
 from transformers import AutoModelForCausalLM
 
-from experiments.frontier import assistant, average, plan, runs
+from experiments.frontier import assistant, average, claims, plan, runs
 from experiments.frontier.assistant import LATE_TOOL, TOOL_SETS, UNSERVED, Assistant, Request, schemas
 from experiments.frontier.kl import AnchoredScorer
 from tpnll.agents.endpoints import file_agent
@@ -105,6 +106,7 @@ def test_runs_are_trained_scored_and_tabled_once(requests, tmp_path, monkeypatch
     log = Assistant(requests, "diary").write_log(tmp_path / "log.jsonl")
     model, calls = save_tooled(tmp_path / "m", [*map(json.loads, log.read_text().splitlines())]), []
     monkeypatch.setattr(plan, "runs", lambda _: [plan.Run("diary", 0, method) for method in ("kl", "replay")])
+    monkeypatch.setattr(plan, "UNTUNED", ())
     monkeypatch.setattr(runs, "call", lambda *words: calls.append(in_process(*words)))
     monkeypatch.setattr(runs, "Prompting", lambda **_: Prompting(max_new_tokens=2))
     monkeypatch.setattr(runs, "write_answers", lambda *_, **__: log)
@@ -113,3 +115,15 @@ def test_runs_are_trained_scored_and_tabled_once(requests, tmp_path, monkeypatch
     runs.main(settings)
     assert len(calls) == 2
     assert "| SFT with a KL | 1 | 0.00 | 0.00 | 0.00 | 1.00 |" in (tmp_path / "results/results.md").read_text()
+
+
+@pytest.mark.parametrize(("accuracy", "verdicts"), [(0.6, ["reproduced", "not reproduced"]), (0.1, [])])
+def test_hit_and_inquiry_get_a_verdict_only_on_a_model_that_can_act(tmp_path, accuracy, verdicts):
+    entry = dict.fromkeys(claims.UNTUNED_MEASURES, {"value": None, "low": None, "high": None})
+    for name, value in ("decisive_accuracy", accuracy), ("hit", 0.7), ("inquiry", 0.4):
+        entry[name] = {"value": value, "low": value - 0.1, "high": value + 0.1}
+    (tmp_path / "diary").mkdir()
+    (tmp_path / f"{plan.UNTUNED[0].name}-probes.json").write_text(json.dumps({"diagnosis": [entry]}))
+    found = claims.tables(tmp_path)
+    assert "| `hit` | 0.70 (0.60–0.80) |" in found["untuned"]
+    assert re.findall(r"\*(.+)\*", found["real_claims"]) == verdicts

@@ -29,10 +29,10 @@ TITLES = {
 }
 GRPO_TITLES = {
     "grpo-k0": "`--k 0`",
-    "grpo-paper": "`--k 20`",
-    "grpo-k20": "`--k 20`, named swaps",
-    "grpo-decisive": "The same, at the decisive step alone",
-    "grpo-bounded": "The same, with a bounded push",
+    "grpo-default": "`--k 20`",
+    "grpo-decisive": "`--k 20`, named swaps",
+    "grpo-paper": "`--k 20 --swap replace`",
+    "grpo-k20": "`--k 20 --swap replace`, named swaps",
 }
 ALFWORLD = {"Heat games won": TUNED_WON, "Cool games won": WON, "Clean games won": mean("unnamed", "score")}
 ELSEWHERE = {"Score on the tuned type": TUNED_WON, "Score on the named type": WON}
@@ -121,7 +121,7 @@ def tables(results: Path) -> dict[str, str]:
     }
     return {
         "alfworld": levels(titled(arms, "alfworld"), ALFWORLD),
-        "grpo": levels(titled(arms, "alfworld", GRPO_TITLES), ALFWORLD),
+        "grpo": levels(titled(arms, "alfworld", GRPO_TITLES), ALFWORLD | {"Actions that cool": findings.cooling}),
         "elsewhere": levels(elsewhere, ELSEWHERE),
         "claims": verdicts(findings.claims(arms)),
         "choices": choices(results),

@@ -34,6 +34,12 @@ def mean(split: str, key: str) -> Measure:
     return measure
 
 
+def cooling(result: Any) -> Reading:
+    """The share of the cool games' actions that cool. An expert's game has one, among about eight."""
+    actions = [action for row in result["worlds"]["named"] for action in row.get("actions", ())]
+    return Reading(fmean(action.startswith("cool ") for action in actions), len(actions))
+
+
 def probed(name: str, checkpoint: int = -1) -> Measure:
     """A measure of report.json, such as `attention.task`."""
 
@@ -172,6 +178,5 @@ def claims(arms: dict[str, Arm]) -> Iterator[Claim]:
         gain = change(arms[f"alfworld/{name}"], paper, WON)
         yield Claim(f"It beats {title} by {size} points", "Won, paper's floor minus that", gain, size=size / 100)
     for title, name in ("The swap helps under GRPO", "grpo-paper"), ("The same, with named swaps", "grpo-k20"):
-        yield Claim(
-            title, "Won, `--k 20` minus `--k 0`", change(arms["alfworld/grpo-k0"], arms[f"alfworld/{name}"], WON)
-        )
+        gain = change(arms["alfworld/grpo-k0"], arms[f"alfworld/{name}"], WON)
+        yield Claim(title, "Won, `--swap replace` minus `--k 0`", gain)
