@@ -3,8 +3,8 @@
     torchrun train_grpo.py --model ckpt/ --env alfworld --k 20 --out grpo/
 
 The paper replaces the task of k% of the rollouts with a negative advantage, and keeps their advantages. That is
-`--swap replace`. It also penalises the steps that are right for both tasks, which lost games in our study, so by
-default only the decisive step is swapped. docs/method.md has the other choices that are ours, and their reasons.
+`--swap replace`. It also penalises the steps that are right for both tasks, so by default only the decisive step is
+swapped. docs/method.md has the other choices that are ours, and their reasons.
 
 A copy of this file runs anywhere once the package is installed. It imports no other script.
 """

@@ -46,9 +46,7 @@ def next_commands(
         if not run["k"]:
             why = "We have measured no fix for plain GRPO. See whether the fault costs it games."
             return [_command(why, "play", policy=subject.name, env=origin.env, split="ood")]
-        why = (
-            "In our study the swap lost more games than it saved. Compare with plain GRPO, with the run's other flags."
-        )
+        why = "Our study shows no clear gain from the swap. Compare with plain GRPO, with the run's other flags."
         games = {"env": origin.env, "split": run["split"], "k": "0"}
         train = _command(why, "train_grpo", model=run["model"], **games, lora_rank=run["lora_rank"], out=fixed)
     else:
