@@ -11,7 +11,7 @@ from tiny import save_tiny, write_records
 from tooled import save_tooled
 from transformers import AutoModelForCausalLM
 
-from experiments.frontier import assistant, average, claims, plan, runs
+from experiments.frontier import assistant, average, claims, figures, plan, runs
 from experiments.frontier.assistant import LATE_TOOL, TOOL_SETS, UNSERVED, Assistant, Request, schemas
 from experiments.frontier.kl import AnchoredScorer
 from tpnll.agents.endpoints import file_agent
@@ -75,6 +75,7 @@ def test_a_method_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
         path.write_text(json.dumps({"faults": {"tuned": [""], "others": others}}))
     judged = [run for run in plan.runs(tmp_path) if run.method == "kl" and run.is_judged]
     assert [run.command.split()[-1] for run in judged] == ["1"] * len(plan.JUDGED)
+    assert "| SFT with a KL | `--beta 0.1`: 1.00, 0.00 | `--beta 1`: 1.00, 0.50 |" in figures.tries(tmp_path)
 
 
 @pytest.fixture
@@ -119,7 +120,7 @@ def test_runs_are_trained_scored_and_tabled_once(requests, tmp_path, monkeypatch
 
 @pytest.mark.parametrize(("accuracy", "verdicts"), [(0.6, ["reproduced", "not reproduced"]), (0.1, [])])
 def test_hit_and_inquiry_get_a_verdict_only_on_a_model_that_can_act(tmp_path, accuracy, verdicts):
-    entry = dict.fromkeys(claims.UNTUNED_MEASURES, {"value": None, "low": None, "high": None})
+    entry = {name: {"value": None, "low": None, "high": None} for name in claims.UNTUNED_MEASURES}
     for name, value in ("decisive_accuracy", accuracy), ("hit", 0.7), ("inquiry", 0.4):
         entry[name] = {"value": value, "low": value - 0.1, "high": value + 0.1}
     (tmp_path / "diary").mkdir()

@@ -38,6 +38,17 @@ def shares_won(arms: dict[str, Arm], groups: list[str]) -> str:
     return levels(titled, {GROUPS[group]: won(group) for group in groups}, "Runs")
 
 
+def tries(results: Path) -> str:
+    """Each try's episodes won on the development set: on the tuned tools, and on the others."""
+    cells = defaultdict(list)
+    for run in plan.runs(results):
+        if not run.is_judged and (path := results / f"{run.name}.json").exists():
+            method, result = plan.METHODS[run.method], json.loads(path.read_text())
+            scores = f"{plan.share_won(result, 'tuned'):.2f}, {others_won(result):.2f}"
+            cells[method.title].append(f"`{method.tries[run.attempt]}`: {scores}")
+    return table(["", "First try", "Second try"], ([title, *both] for title, both in cells.items() if both[1:]))
+
+
 def diagnoses(arms: dict[str, Arm]) -> str:
     """Each verdict beside the episodes that the same checkpoints won."""
     diagnosed = [result for name in plan.DIAGNOSED for result in arms.get(name, {}).values()]
@@ -70,6 +81,7 @@ def tables(results: Path) -> dict[str, str]:
     return {
         "headline": shares_won({name: arms[name] for name in HEADLINE if name in arms}, ["tuned", "others"]),
         "frontier": shares_won(arms, list(GROUPS)),
+        "tries": tries(results),
         "diagnoses": diagnoses(arms),
         **claims.tables(results),
         "frontier_machines": machines(arms),
