@@ -80,7 +80,8 @@ def assert_same_run(run, expected):
 def test_the_trainers_give_the_released_losses_and_draws(release, job):
     (release.folder / "cache").rename("unused")
     with endpoint(obeys) as (url, _):
-        release.run(job, f"--out again --teacher-url {url} --decisive-only" if job == "relabel" else "--out again")
+        upgrade_steps = {"relabel": f"--teacher-url {url} --decisive-only", "grpo": "--swap replace"}
+        release.run(job, f"--out again {upgrade_steps.get(job, '')}")
     assert_same_run(release.folder / "again", release.folder / f"finished-{job}")
 
 
