@@ -56,7 +56,7 @@ def next_commands(
             why = "Relabel keeps the tools that a log lacks, when tuning from the model that still had them."
             train = _tuning(subject, run, why, {"objective": "relabel"} | data | prompting | {"out": fixed})
         else:
-            why = "In our study the margin kept a skill best, when tuning from the model that still had it."
+            why = "In our study the margin kept most of a skill, when tuning from the model that still had it."
             why += " Its swaps must name the lost tasks."
             wanted = {"objective": "margin", "lam": 0.1} | swaps | {"holdout": holdout, "out": fixed}
             train = _tuning(subject, run, why, wanted)
