@@ -48,7 +48,7 @@ from tpnll.kernels.shared_prefix import to_device
 from tpnll.models import has_bf16
 from tpnll.parallel import Memory, Model, Optimization, fitting_tokens
 from tpnll.perturb import NEIGHBOURS, Pool, chance, has_package
-from tpnll.runs import REQUESTS, SWAPS, Output, ReferenceCache, Run, Scores, with_own_draws
+from tpnll.runs import REQUESTS, SWAPS, Output, ReferenceCache, Run, Scores, as_it_began
 from tpnll.tokens import Example, Source, examples, shortfalls, tokenizer_hash
 
 # The stage before training: other formats, probe files, the environments' grammars and the teacher.
@@ -479,7 +479,7 @@ def main(
 ) -> None:
     check_flags(settings)
     objective = objective or OBJECTIVES[settings.objective]
-    settings = with_own_draws(settings)
+    settings = as_it_began(settings)
     settings = replace(settings, lam=lam_of(settings))
 
     # Read the episodes, and fix the batch of every update.
@@ -491,7 +491,7 @@ def main(
     source = models.with_thinking(models.locate(settings.model, settings), plan.episodes, settings.out)
     has_reference = plan.swaps and objective.needs_reference
     reference = models.locate_reference(settings.ref, source, settings) if has_reference else None
-    default_lr = 2e-4 if settings.lora_rank or source.width < 1024 else 1e-5
+    default_lr = 5e-5 if settings.lora_rank or source.width < 1024 else 1e-5
     peak_lr = default_lr if settings.lr is None else settings.lr
     settings = replace(settings, lr=peak_lr, micro_tokens=fitting_tokens(source, settings))
     if preparation:

@@ -165,3 +165,10 @@ def test_a_finished_run_is_extended_with_its_reference(commands, tmp_path, train
 def test_an_unfinished_run_keeps_its_length(job, runs, tmp_path):
     run = shutil.copytree(runs / "stopped", tmp_path / "run")
     assert "--epochs was 2 and is 3" in refused_unchanged(f"{job} --epochs 3", run)
+
+
+def test_a_run_that_began_under_another_default_rate_keeps_it(job, tmp_path):
+    succeed(f"{job} --lr 2e-4 --out {tmp_path}/unbroken")
+    stop_after(4, f"{job} --lr 2e-4 --out {tmp_path}/resumed")
+    succeed(f"{job} --out {tmp_path}/resumed")
+    assert_identical(tmp_path / "resumed", tmp_path / "unbroken")

@@ -197,15 +197,15 @@ def resumed_settings(settings: Any) -> dict[str, Any]:
     return read_json(record)["settings"] if settings.resume and record.exists() else {}
 
 
-def with_own_draws(settings: Any) -> Any:
-    """A resumed SFT run draws and weighs its swaps as it began, where the command does not say otherwise."""
+def as_it_began(settings: Any) -> Any:
+    """A resumed SFT run keeps its rate, draws and weights, where the command does not say otherwise."""
     if not (stored := resumed_settings(settings)):
         return settings
     stored = {"uncalled": 0.0, "decisive_only": True} | stored
     had_no_shortlist = "objective" not in stored and not stored.get("pairs") and stored.get("neighbours_by") == "edit"
     if settings.neighbours_by == "edit" and (had_no_shortlist or stored.get("neighbours_by") == "exact"):
         settings = replace(settings, neighbours_by="exact")
-    unset = {name: stored.get(name) for name in ("lam", "uncalled") if getattr(settings, name) is None}
+    unset = {name: stored.get(name) for name in ("lr", "lam", "uncalled") if getattr(settings, name) is None}
     return replace(settings, **unset, decisive_only=settings.decisive_only or stored["decisive_only"])
 
 

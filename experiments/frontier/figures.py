@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import correlation, fmean
 from typing import Any
@@ -20,12 +21,18 @@ GROUPS = {
 HEADLINE = "untuned", "sft", "relabel"
 
 
+def finished(results: Path) -> Iterator[tuple[plan.Run, Any]]:
+    for run in plan.runs(results):
+        if (path := results / f"{run.name}.json").exists():
+            yield run, json.loads(path.read_text())
+
+
 def read(results: Path) -> dict[str, Arm]:
     """The judged results of each method that has any, by set of tools and seed."""
     arms: dict[str, Arm] = defaultdict(dict)
-    for run in plan.runs(results):
-        if run.is_judged and (path := results / f"{run.name}.json").exists():
-            arms[run.method][run.tool_set, run.seed] = json.loads(path.read_text())
+    for run, result in finished(results):
+        if run.is_judged:
+            arms[run.method][run.tool_set, run.seed] = result
     return dict(arms)
 
 
@@ -41,9 +48,9 @@ def shares_won(arms: dict[str, Arm], groups: list[str]) -> str:
 def tries(results: Path) -> str:
     """Each try's episodes won on the development set: on the tuned tools, and on the others."""
     cells = defaultdict(list)
-    for run in plan.runs(results):
-        if not run.is_judged and (path := results / f"{run.name}.json").exists():
-            method, result = plan.METHODS[run.method], json.loads(path.read_text())
+    for run, result in finished(results):
+        if not run.is_judged:
+            method = plan.METHODS[run.method]
             scores = f"{plan.share_won(result, 'tuned'):.2f}, {others_won(result):.2f}"
             cells[method.title].append(f"`{method.tries[run.attempt]}`: {scores}")
     return table(["", "First try", "Second try"], ([title, *both] for title, both in cells.items() if both[1:]))

@@ -110,9 +110,9 @@ def main(settings: Settings) -> None:
     results = Path(settings.results or RESULTS)
     results.mkdir(parents=True, exist_ok=True)
     if not settings.tables_only:
-        for path in filter(Path.exists, (results / f"{run.name}.json" for run in plan.runs(results))):
-            if json.loads(path.read_text())["model"] != settings.model:
-                raise UserError(f"{path} is of another --model. Give --results a new folder.")
+        for run, found in figures.finished(results):
+            if found["model"] != settings.model:
+                raise UserError(f"{results / run.name}.json is of another --model. Give --results a new folder.")
         make_missing(jobs(results, settings), results, settings.only)
     pages = [results / "results.md"] if settings.results else PAGES
     figures.write(results, *pages)

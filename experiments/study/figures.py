@@ -25,7 +25,7 @@ TITLES = {
     "augment": "Task Augmentation",
     "coin": "CoIN",
     "mixed": "SFT, old data mixed in",
-    "gentle": "SFT, a quarter of the rate",
+    "gentle": "SFT at 5e-5",
 }
 GRPO_TITLES = {
     "grpo-k0": "`--k 0`",

@@ -25,7 +25,8 @@ ALFWORLD = Setting("alfworld", "household.py", general=156, narrow=32, worlds=16
 SCIENCEWORLD = Setting("scienceworld", "science.py", general=90, narrow=16, worlds=16, most_workers=8)  # each is a JVM
 WEBSHOP = Setting("webshop", "shop.py", general=64, narrow=16, worlds=16, most_workers=16)
 
-SFT, METHODS = "tpnll.train_sft --data {narrow}", "experiments.study.methods --data {narrow}"
+RATE = "--lr 2e-4"
+SFT, METHODS = f"tpnll.train_sft --data {{narrow}} {RATE}", f"experiments.study.methods --data {{narrow}} {RATE}"
 GRPO = "tpnll.train_grpo --env {env} --max-steps 8 --lr 1e-4 --eval-episodes 0 --workers 16"
 LAMBDAS = "--lam 0.1", "--lam 1"
 # An arm's command, and the two tries that it gets on the development seed. Names in braces are files of the setting.
@@ -38,7 +39,7 @@ ARMS = {
     "augment": (f"{METHODS} --method augment", LAMBDAS),
     "coin": (f"{METHODS} --method coin", LAMBDAS),
     "mixed": (f"{SFT} --lam 0", ("--data {few_others}", "--data {more_others}")),
-    "gentle": (f"{SFT} --lam 0 --lr 5e-5", ()),
+    "gentle": ("tpnll.train_sft --data {narrow} --lr 5e-5 --lam 0", ()),
     "margin-kept": (f"{SFT} --pairs {{swaps}} --objective margin", ()),
     "relabel-kept": (f"{SFT} --pairs {{swaps}} --objective relabel", ()),
     "grpo-k0": (f"{GRPO} --k 0", ()),
@@ -68,7 +69,7 @@ class Run:
 
 
 def generalist(setting: Setting, seed: int) -> Run:
-    return Run(setting, GENERALIST, seed, "tpnll.train_sft --lam 0 --data {general}")
+    return Run(setting, GENERALIST, seed, f"tpnll.train_sft --lam 0 --data {{general}} {RATE}")
 
 
 def tries(arm: str) -> list[Run]:
