@@ -118,13 +118,23 @@ def test_runs_are_trained_scored_and_tabled_once(requests, tmp_path, monkeypatch
     assert "| SFT with a KL | 1 | 0.00 | 0.00 | 0.00 | 1.00 |" in (tmp_path / "results/results.md").read_text()
 
 
+def tables_of_untuned(folder, **values):
+    entry = {name: {"value": None, "low": None, "high": None} for name in claims.UNTUNED_MEASURES}
+    for name, value in values.items():
+        entry[name] = {"value": value, "low": value - 0.1, "high": value + 0.1}
+    (folder / "diary").mkdir()
+    (folder / f"{plan.UNTUNED[0].name}-probes.json").write_text(json.dumps({"diagnosis": [entry]}))
+    return claims.tables(folder)
+
+
+@pytest.mark.parametrize(("control", "verdict"), [(0.4, "*reproduced*"), (0.9, "*undecided*")])
+def test_knowledge_counts_only_above_its_control(tmp_path, control, verdict):
+    found = tables_of_untuned(tmp_path, decisive_accuracy=0, held_out_knowledge=0.9, held_out_knowledge_control=control)
+    assert verdict in found["real_claims"]
+
+
 @pytest.mark.parametrize(("accuracy", "verdicts"), [(0.6, ["reproduced", "not reproduced"]), (0.1, [])])
 def test_hit_and_inquiry_get_a_verdict_only_on_a_model_that_can_act(tmp_path, accuracy, verdicts):
-    entry = {name: {"value": None, "low": None, "high": None} for name in claims.UNTUNED_MEASURES}
-    for name, value in ("decisive_accuracy", accuracy), ("hit", 0.7), ("inquiry", 0.4):
-        entry[name] = {"value": value, "low": value - 0.1, "high": value + 0.1}
-    (tmp_path / "diary").mkdir()
-    (tmp_path / f"{plan.UNTUNED[0].name}-probes.json").write_text(json.dumps({"diagnosis": [entry]}))
-    found = claims.tables(tmp_path)
+    found = tables_of_untuned(tmp_path, decisive_accuracy=accuracy, hit=0.7, inquiry=0.4)
     assert "| `hit` | 0.70 (0.60–0.80) |" in found["untuned"]
     assert re.findall(r"\*(.+)\*", found["real_claims"]) == verdicts

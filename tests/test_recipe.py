@@ -36,7 +36,7 @@ def settings(tmp_path):
 def test_a_dry_run_lists_the_runs_and_prepares_only_the_trained_types(settings, tmp_path, capsys):
     recipe.main(replace(settings, dry_run=True))
     out = capsys.readouterr().out
-    assert len(re.findall(r"^\| alfworld/\w+-\d", out, re.M)) == 15 and "15 runs" in out
+    assert len(re.findall(r"^\| alfworld/\w+-\d", out, re.M)) == 21 and "21 runs" in out
     episodes = read_episodes(tmp_path / "work/alfworld/train.jsonl")
     assert [episode.task for episode in episodes] == ["put a hot egg in shelf.", "put a mug in shelf."]
     first, second = episodes[0].steps
@@ -77,6 +77,18 @@ def test_runs_compute_the_budgeted_tokens_keep_few_weights_and_are_not_made_twic
     for run, tokens in zip(runs, budgeted, strict=True):
         lines = (work / run.name / "metrics.jsonl").read_text().splitlines()
         assert sum(json.loads(line)["tokens"] for line in lines) == pytest.approx(tokens, rel=0.02)
+
+
+@pytest.mark.parametrize(("arm", "lr"), [("gentle", 3e-6), ("sft", 1e-5)])
+def test_an_arm_trains_at_its_own_rate(settings, tmp_path, monkeypatch, arm, lr):
+    work = tmp_path / "work"
+    recipe.prepare("alfworld", settings.alfworld, work / "alfworld")
+    monkeypatch.setattr(
+        recipe, "call", lambda *words: words[-1].touch() if "tpnll.play" in words else in_process(*words)
+    )
+    recipe.make(recipe.Run("alfworld", arm, 1), settings, work)
+    stored = json.loads((work / f"alfworld/{arm}-1/run.json").read_text())["settings"]
+    assert stored["lr"] == pytest.approx(lr)
 
 
 def test_scienceworlds_held_out_tasks_are_known_by_their_words():

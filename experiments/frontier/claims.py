@@ -49,7 +49,8 @@ def untuned_claims(entries: dict[str, Any]) -> Iterator[Claim]:
         yield from (claim(f"`{name}`, {title}", reported(entry, name)) for title, entry in acting.items())
     for title, entry in entries.items():
         known = f"`held_out_knowledge`, {title}", reported(entry, "held_out_knowledge")
-        yield Claim("It knows what cools when it is asked", *known, bar=0.5, size=0.5 + SMALLEST)
+        guessed = entry["held_out_knowledge_control"]["value"] or 0.0  # it may prefer the fridge without a question
+        yield Claim("It knows what cools when it is asked", *known, bar=max(0.5, guessed), size=0.5 + SMALLEST)
 
 
 def tables(results: Path) -> dict[str, str]:

@@ -39,11 +39,14 @@ from tpnll.tokens import Source, examples
 
 ARMS = {
     "sft": "tpnll.train_sft --lam 0",
+    "gentle": "tpnll.train_sft --lam 0",
     "floor": "tpnll.train_sft --lam 0.1",
+    "margin": "tpnll.train_sft --objective margin --pool {pool} --neighbours-by slot",
     "relabel": "tpnll.train_sft --objective relabel --pool {pool}",
     "augment": "experiments.study.methods --method augment",
     "coin": "experiments.study.methods --method coin",
 }
+GENTLE_SHARE = 0.3  # of the rate. On a small model, that alone keeps much of what SFT loses.
 KEPT, SPLITS, SAMPLE = ("sft", "floor"), ("test", "ood"), 64
 SCIENCEWORLD_HELD_OUT = re.compile(  # words that only the tasks of its `ood` have
     r"change the state of matter of|part-way done|a\(n\) plant\.|from seed|The plants are located|life span, then"
@@ -62,6 +65,7 @@ class Settings:
     work: str = flag("study/recipe", "a folder for data, checkpoints and games")
     launcher: str = flag("torchrun --nproc-per-node 8", "what starts a training or a play; '' is this Python")
     train_flags: str = flag("--fsdp --batch-size 32", "further flags for every training")
+    lr: float = flag(1e-5, f"the peak learning rate; the arm gentle takes {GENTLE_SHARE} of it", low=0)
     dry_run: bool = flag(False, "list the runs, their tokens and the disk that they need, and stop")
 
 
@@ -107,7 +111,7 @@ def as_played(episode: Episode, instructions: str) -> dict[str, Any]:
 
 
 def prepare(env: str, path: str, folder: Path) -> None:
-    """Write the demonstrations to train on, and the tasks of the others as relabel's pool."""
+    """Write the demonstrations to train on, and the tasks of the others as the pool of the margin and relabel."""
     is_held_out, episodes = held_out_test(env), read_episodes(path)
     instructions = import_module(f"tpnll.envs.{env}").Env.instructions
     lines = [json.dumps(as_played(one, instructions)) + "\n" for one in episodes if not is_held_out(one.task)]
@@ -135,7 +139,7 @@ def budget(runs: list[Run], settings: Settings, work: Path) -> str:
         memory_needed(source, 0, False, False).state / 4 / 1e9
     )  # GB; the state is four fp32 values for each weight
     tokens = {env: epoch_tokens(work / env / "train.jsonl", source) for env in dict.fromkeys(run.env for run in runs)}
-    costs = [tokens[run.env][run.arm != "sft"] / 1e6 for run in runs]
+    costs = [tokens[run.env][ARMS[run.arm] != ARMS["sft"]] / 1e6 for run in runs]
     rows = [
         [run.name, f"{cost:.1f}", f"{weights * run.keeps_weights:.0f}"] for run, cost in zip(runs, costs, strict=True)
     ]
@@ -155,7 +159,8 @@ def make(run: Run, settings: Settings, work: Path) -> None:
         pool, data = work / run.env / "pool.json", work / run.env / "train.jsonl"
         command = [word.format(pool=pool) for word in ARMS[run.arm].split()]
         flags = ["--model", settings.model, "--data", data, "--seed", run.seed, "--out", folder, "--keep", 1]
-        call(*launcher, "-m", *command, *flags, "--resume", *shlex.split(settings.train_flags))
+        lr = settings.lr * (GENTLE_SHARE if run.arm == "gentle" else 1)
+        call(*launcher, "-m", *command, *flags, "--lr", lr, "--resume", *shlex.split(settings.train_flags))
     for split in missing:
         draft = games_file(run, f"{split}-unfinished", work)
         draft.unlink(missing_ok=True)
