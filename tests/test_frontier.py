@@ -78,6 +78,16 @@ def test_a_method_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
     assert "| SFT with a KL | `--beta 0.1`: 1.00, 0.00 | `--beta 1`: 1.00, 0.50 |" in figures.tries(tmp_path)
 
 
+def test_relabels_lead_is_paired_by_run():
+    def won(tuned, others):
+        return {"faults": {"tuned": ["", "tool"] * tuned, "others": [""] * others + ["tool"] * (100 - others)}}
+
+    relabel = {0: won(50, 30), 1: won(50, 60), 2: won(50, 90), 3: won(50, 0)}
+    replay = {0: won(50, 20), 1: won(50, 50), 2: won(50, 80)}
+    row = figures.leads({"relabel": relabel, "replay": replay}).splitlines()[-1]
+    assert row == "| Replay | +0.000 (−0.013 to +0.013) | +0.10 (+0.09 to +0.11) |"
+
+
 @pytest.fixture
 def pair(tmp_path):
     return [save_tiny(tmp_path / str(seed), seed=seed) for seed in (0, 1)]

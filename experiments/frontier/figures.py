@@ -8,8 +8,8 @@ from statistics import correlation, fmean
 from typing import Any
 
 from experiments.frontier import claims, plan
-from experiments.study.figures import fill, levels, machines, table
-from experiments.study.findings import Arm, Measure, Reading
+from experiments.study.figures import cell, fill, levels, machines, table
+from experiments.study.findings import Arm, Measure, Reading, change
 from tpnll.diagnosis.plots import panels
 
 GROUPS = {
@@ -19,6 +19,7 @@ GROUPS = {
     "unserved": "No tool fits",
 }
 HEADLINE = "untuned", "sft", "relabel"
+RIVALS = "sft", "rate-3e-6", "average", "lora", "margin", "replay", "bound"
 
 
 def finished(results: Path) -> Iterator[tuple[plan.Run, Any]]:
@@ -43,6 +44,15 @@ def won(group: str) -> Measure:
 def shares_won(arms: dict[str, Arm], groups: list[str]) -> str:
     titled = {plan.METHODS[name].title: arm for name, arm in arms.items()}
     return levels(titled, {GROUPS[group]: won(group) for group in groups}, "Runs")
+
+
+def leads(arms: dict[str, Arm]) -> str:
+    """What relabel wins more than each rival, in the runs that both have."""
+    groups, rows = ("tuned", "others"), []
+    for name in filter(arms.get, RIVALS):
+        differences = (change(arms[name], arms.get("relabel", {}), won(group)) for group in groups)
+        rows.append([plan.METHODS[name].title, *map(cell, differences)])
+    return table(["Relabel minus", *(GROUPS[group] for group in groups)], rows)
 
 
 def tries(results: Path) -> str:
@@ -88,6 +98,7 @@ def tables(results: Path) -> dict[str, str]:
     return {
         "headline": shares_won({name: arms[name] for name in HEADLINE if name in arms}, ["tuned", "others"]),
         "frontier": shares_won(arms, list(GROUPS)),
+        "leads": leads(arms),
         "tries": tries(results),
         "diagnoses": diagnoses(arms),
         **claims.tables(results),
