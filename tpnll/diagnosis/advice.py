@@ -15,6 +15,10 @@ from tpnll.runs import read_json
 
 Command = dict[str, str]  # `why`, a sentence, and the `command`
 PROMPTING = "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
+TESTING = (
+    *("env", "held_out", "limit", "probes", "kinds", "require", "replay", "samples", "keep_thoughts", "ask_text"),
+    *("writer", "writer_url", "judge", "judge_url"),
+)
 
 
 def next_commands(
@@ -25,7 +29,7 @@ def next_commands(
     data = {"data": origin.paths, "tools": origin.tools, **asdict(origin.reading)}
     prompting = {name: getattr(flags, name) for name in PROMPTING}
     swaps = data | {"probes": out / "probes.jsonl"} | prompting
-    check = data | {"env": flags.env, "held_out": flags.held_out, "limit": flags.limit, "seed": sample.seed + 1}
+    check = data | _same_test(flags) | {"seed": sample.seed + 1}
     faults = {site["source"] for site in entry["sites"] if site["verdict"] == entry["verdict"]}
     lacks_tools = faults == {"offered"} or (not faults and entry["lost_tools"])
 
@@ -63,6 +67,13 @@ def next_commands(
     return [train, _command("Then check the result.", "diagnose", str(fixed), **check)]
 
 
+def _same_test(flags: Any) -> dict[str, Any]:
+    """The flags that chose the probes. Without them, the check might pass an agent that still has the fault."""
+    defaults = type(flags)()
+    given = {name: getattr(flags, name) for name in TESTING if getattr(flags, name) != getattr(defaults, name)}
+    return {name: public_url(value) if name.endswith("_url") else value for name, value in given.items()}
+
+
 def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, Any]) -> Command:
     """What the study measured is prevention: tuning again, from the model that still had the skill."""
     if run and "env" not in run and subject.step != 0:
@@ -91,7 +102,7 @@ def _command(why: str, script: str, *positional: str, **flags: Any) -> Command:
     words = ["python", str(beside)] if beside.is_file() and not is_packaged else ["python", "-m", f"tpnll.{script}"]
     words += positional
     for name, given in flags.items():
-        for value in given if isinstance(given, list) else [given]:
+        for value in given if isinstance(given, list | tuple) else [given]:
             if value is True:
                 words.append(option(name))
             elif str(value).startswith("-"):

@@ -117,6 +117,8 @@ def outcome(action: str, recorded: str, swap: Swap, tools: Tools = ()) -> Outcom
         return "repeated" if done & set(swap.fallbacks or old_operations) else _served(action, right)
     if not right:
         return _moved(action, recorded, swap.tool, swap.changed) if swap.tool else None
+    if not old_operations and new_operations and swap.tool and swap.tool not in new_operations:
+        return _proposed(action, recorded, right, swap.tool)
     if not old_operations:
         return _named(stems(action), stems(recorded), stems(right))
     if old_operations != new_operations:
@@ -138,6 +140,15 @@ def _served(action: str, right: str) -> Outcome:
     )
     is_called = bool(right and calls_of(action)) and set(operations(right)) <= set(operations(action))
     return "followed" if is_called and has_values else "other"
+
+
+def _proposed(action: str, proposal: str, right: str, tool: str) -> Outcome:
+    """The log proposes a call of the tool, and the swap asks for a call of another. A proposal's wording is free."""
+    if calls_of(action):
+        return _sided(set(operations(action)), {tool}, set(operations(right)))
+    named, new = (stems(" ".join(name_words(name))) for name in (tool, " ".join(operations(right))))
+    marks = (stems(proposal) & named) - new or stems(proposal)
+    return "repeated" if marks <= stems(action) else "other"
 
 
 def _counterparts(action: str, recorded: str, right: str) -> str:

@@ -22,7 +22,7 @@ from tpnll.swaps.results import LOOKED_UP, fields, is_looked_up, records
 
 CHOICE = "(choice)"  # in the place of an argument's name
 ABSENT = ""
-GREETING = re.compile(r"^\W*(?:[^\W\d]+ ){0,2}[^\W\d]+[.,!?。、！？]+\s")
+GREETING = re.compile(r"^[^\w\0]*(?:[^\W\d]+ ){0,2}[^\W\d]+[.,!?。、！？]+\s")
 ONLY_A_GREETING = "Only the user's opening words go with this value, and a greeting may do so by chance."
 OTHER_CAUSE = "The system prompt or a tool's result goes with this value as well as the user's words do."
 
@@ -55,6 +55,7 @@ class Decision:
     user: Cause | None = None
     system: Cause | None = None
     spoken: dict[str, Labels] = field(default_factory=dict)  # cues in the agent's own earlier speech
+    answered: set[Row] = field(default_factory=set)  # those at which another answer would have had another outcome
 
 
 class Decisions:
@@ -132,7 +133,21 @@ class Decisions:
         cause.doubt = cause.doubt or self.other_cause(decision)
         speech = {row: features(" ".join(speeches(dialogues[row], row.step))) for row in rows}
         decision.spoken = cues_among(speech, labels)
+        decision.answered = self.open_questions(argument, rows)
         return decision
+
+    def open_questions(self, argument: str, rows: list[Row]) -> set[Row]:
+        """The calls after a question whose answers lead to different calls.
+
+        If only one tool is confirmed, "yes" goes with that tool, but does not choose it.
+        """
+        asked = defaultdict[str, list[Row]](list)
+        for row in rows:
+            dialogue = self.log.dialogues[row.number]
+            if row.operation and row.step and dialogue.said[row.step]:
+                question = blanked(dialogue.actions[row.step - 1], self.log.blanks[row.number])
+                asked[question if argument == CHOICE else ""].append(row)
+        return {row for some in asked.values() if len({one.value for one in some}) > 1 for row in some}
 
     def other_cause(self, decision: Decision) -> str | None:
         """A result that only echoes the user's words or the value is none, but the very shortcut that we look for."""
@@ -154,14 +169,10 @@ class Decisions:
         dialogue = self.log.dialogues[number]
         answer, earlier = dialogue.said[step][-1], dialogue.words(step - 1)
         for decision, row in self.of_episode[number]:
-            if row.step == step and decision.user:
+            if row.step == step and decision.user and row in decision.answered:
                 cues = decision.user.cues.keys()
                 has_a_say = cues & features(answer) and not cues & features(earlier) if cues else has_digit(answer)
-                is_yes_or_no = decision.argument == CHOICE and {one.value for one in decision.rows} == {
-                    row.value,
-                    ABSENT,
-                }
-                if has_a_say and not is_yes_or_no:
+                if has_a_say:
                     return True
         return False
 

@@ -23,6 +23,7 @@ from tpnll.swaps.decisions import (
 from tpnll.swaps.dialogues import Dialogue, Edit, edited, mentions, sentences
 from tpnll.swaps.log import BLANK, LONGEST_TURN, MOST_TRIED, blanked, filled, has_digit, length
 from tpnll.swaps.values import rotated
+from tpnll.swaps.withdrawals import Withdrawals
 
 MOST_SETTINGS = 5  # values of an argument that a constraint decides; with more, the swap is of a value
 
@@ -38,8 +39,8 @@ def changed_by(decision: Decision) -> str:
 
 
 class Donors:
-    def __init__(self, decisions: Decisions) -> None:
-        self.decisions, self.log = decisions, decisions.log
+    def __init__(self, decisions: Decisions, withdrawals: Withdrawals) -> None:
+        self.decisions, self.log, self.confirmed = decisions, decisions.log, withdrawals.confirmed
 
     def swaps(self, number: int, seed: int) -> Iterator[Swap]:
         """For each of the episode's decisions, the swap from the nearest donor that gives one."""
@@ -89,6 +90,11 @@ class Donors:
                 return True
         return False
 
+    def at_proposal(self, row: Row) -> Row:
+        """A call that the user confirmed was chosen a step before."""
+        is_confirmed = self.confirmed[row.number].get(row.operation) == row.step
+        return row._replace(step=row.step - 1) if is_confirmed else row
+
     def from_user(self, decision: Decision, cause: Cause, row: Row, donor: Row) -> Swap | None:
         dialogue, other = self.log.dialogues[row.number], self.log.dialogues[donor.number]
         kind, changed = kind_of(decision), changed_by(decision)
@@ -99,8 +105,11 @@ class Donors:
             return dialogue.swap(kind, changed, 0, edits, other.actions[0], row.operation, cause.doubt)
 
         values = self.log.blanks[donor.number] | self.log.blanks[row.number]
-        edits = self.edits(cause, row, donor, values, keeps_values=decision.argument != CHOICE)
         new_values = outcomes(dialogue, row, cause.explained[donor], values)
+        call = row
+        if decision.argument == CHOICE and len(dialogue.turns(row.step)) != len(other.turns(donor.step)):
+            row, donor = self.at_proposal(row), self.at_proposal(donor)
+        edits = self.edits(cause, row, donor, values, keeps_values=decision.argument != CHOICE)
         if not edits or not new_values or self.decided(row, range(row.step)) != self.decided(donor, range(donor.step)):
             return None
 
@@ -130,7 +139,7 @@ class Donors:
                 return None
 
         if decision.argument == CHOICE or not dialogue.calls[row.step]:
-            right = self.donors_action(row, donor, values)
+            right = self.donors_action(call, donor, values)
         else:
             right = (
                 None if self.changes_more(decision, row, donor) else with_setting(dialogue, row, changed, new_values)
