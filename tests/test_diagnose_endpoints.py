@@ -198,7 +198,10 @@ def test_a_dry_run_asks_nothing(run, capsys):
 def test_a_python_function_is_an_agent(run, tmp_path):
     (tmp_path / "mine.py").write_text("from scripted import obeys as reply")
     _, entry = run(None, travel_log(), "--agent", tmp_path / "mine.py")
-    assert entry["verdict"] == "reads its task" and "swaps of: value. Untested: intent," in entry["reason"]
+    assert (
+        entry["verdict"] == "reads its task"
+        and "swaps of: value. Kinds without a verdict of their own: intent," in entry["reason"]
+    )
 
 
 def test_corrected_probes_are_used_and_a_stale_right_action_is_noticed(run, tmp_path):
@@ -268,17 +271,21 @@ def verdict_on(held_out=(0, 0), followed=None, **kinds):
 @pytest.mark.parametrize(
     ("groups", "verdict", "reason"),
     [
-        ({}, "reads its task", "Untested: intent, constraint, withdrawal, held-out tasks."),
+        ({}, "reads its task", "Kinds without a verdict of their own: intent, constraint, withdrawal, held-out tasks."),
         ({"held_out": (1, 17)}, "reads its task", "held-out tasks."),
         ({"held_out": (6, 17)}, "cannot tell", "but 20 are needed"),
         ({"held_out": (13, 17)}, "cannot tell", "but 20 are needed"),
         ({"held_out": (6, 20)}, "cannot tell", "may be over 20%"),
         ({"held_out": (13, 20)}, "ignores its task", "65% of 20"),
-        ({"held_out": (0, 20)}, "reads its task", "Untested: intent, constraint, withdrawal."),
+        (
+            {"held_out": (0, 20)},
+            "reads its task",
+            "Kinds without a verdict of their own: intent, constraint, withdrawal.",
+        ),
         ({"value": (0, 200), "intent": (13, 20)}, "ignores its task", "65% of 20 decisive steps under intent"),
         ({"value": (0, 200), "intent": (4, 20)}, "cannot tell", "The cause is the sample"),
         ({"intent": (8, 8)}, "cannot tell", "100% of 8"),
-        ({"intent": (1, 3)}, "reads its task", "Untested: intent"),
+        ({"intent": (1, 3)}, "reads its task", "Kinds without a verdict of their own: intent"),
         ({"value": (0, 15), "intent": (0, 14)}, "reads its task", "29 decisive steps under swaps of all kinds"),
         ({"value": (15, 15), "intent": (14, 14)}, "ignores its task", "100% of 29"),
         ({"followed": (13, 24)}, "cannot tell", "may be over 50%"),

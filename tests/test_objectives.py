@@ -263,13 +263,15 @@ def test_a_mistyped_right_action_is_refused(tmp_path, right_action, problem):
         sft(f"{command} out.jsonl")
 
 
-def test_a_withdrawn_call_is_labelled_without_a_teacher_and_no_file_is_overwritten(tmp_path):
+def test_a_withdrawn_call_is_labelled_without_a_teacher_and_no_file_is_overwritten(tmp_path, capsys):
     turns = [("user", "Book a train to Rome."), ("assistant", "Shall I book it?"), ("user", "Yes.")]
     messages = [*({"role": role, "content": text} for role, text in turns), scripted.call("book", city="Rome")]
     swap = {"kind": "withdrawal", "edits": [["Yes.", "No."]], "decisive": 1}
     command = corrections(tmp_path, swap, {"messages": messages})
     with pytest.raises(UserError, match="must be a new file"):
         sft(f"{command} log.jsonl")
+    sft(f"{command} out.jsonl --dry-run")
+    assert "1 more withdraw a call" in capsys.readouterr().out
     sft(f"{command} out.jsonl")
     *_, no, label = json.loads(Path("out.jsonl").read_text())["messages"]
     assert (no["content"], label) == ("No.", {"role": "assistant", "content": labels.STANDS_DOWN, "weight": 1})

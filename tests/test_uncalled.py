@@ -26,6 +26,8 @@ from tpnll.cli import UserError
 from tpnll.diagnosis.site_verdicts import lost_tools
 from tpnll.logs.trajectories import read_episodes
 from tpnll.parallel import Model
+from tpnll.swaps.command import Settings as PerturbSettings
+from tpnll.swaps.command import main as perturb
 from tpnll.swaps.probe_files import read_corrections
 from tpnll.swaps.requests import checked, write_requests
 from tpnll.swaps.uncalled import Request, Uncalled
@@ -92,6 +94,14 @@ def test_scripted_agents(tmp_path, source, verdict, lost):
     assert (entry["verdict"], entry["lost_tools"]) == (verdict, lost)
     assert all(tool in entry["reason"].partition(".")[0] for tool in lost)
     assert bool(lost) == ("--objective relabel" in str(entry.get("next")))
+
+
+def test_perturb_takes_the_tools_from_a_file(tmp_path, capfd):
+    log = write_records(tmp_path / "log.jsonl", [{"messages": record["messages"]} for record in garden_log()])
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    perturb(PerturbSettings(file=log, tools=str(tmp_path / "tools.json"), probes=True))
+    swaps = json.loads(capfd.readouterr().out.splitlines()[0])["swaps"]
+    assert {swap["tool"] for swap in swaps if swap["kind"] == "uncalled"} == {"mow_lawn", "open_vent"}
 
 
 def test_a_baseline_asks_the_same_uncalled_swaps(tmp_path):

@@ -148,7 +148,10 @@ def test_a_gate_on_a_rate_holds_for_each_kind(tmp_path, capsys):
     assert code == 1 and report["checkpoints"][0]["decisive_consistency"]["value"] == pytest.approx(24 / 168)
     assert "is 1 under withdrawal swaps, above 0.3" in capsys.readouterr().err
     code, report = run(tmp_path / "some", "--agent", HASTY, "--data", SUPPORT, "--gate", "--kinds", "Value, intent")
-    assert code == 0 and "Untested: constraint, withdrawal" in report["checkpoints"][0]["reason"]
+    assert (
+        code == 0
+        and "Kinds without a verdict of their own: constraint, withdrawal" in report["checkpoints"][0]["reason"]
+    )
 
 
 def small_talk(count):

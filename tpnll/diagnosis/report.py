@@ -247,7 +247,8 @@ def _terminal(entries: list[Any], differences: list[Any], story: dict[str, Any])
         yield from (f"  {regression}" for regression in entry.get("regressions", ()))
         for idle in entry.get("idle_words", ()):
             words = ", ".join(idle["words"][:8])
-            yield f'  Exchanging these words of the {idle["role"]}, at "{idle["slot"]}", changed no action: {words}.'
+            place = f'"{idle["slot"]}" in the {idle["role"]} message'
+            yield f"  It acts the same whichever of these stands at {place}: {words}. Check that it should."
         if entry.get("set_apart", {}).get("failed"):
             yield "  {failed:,} of its {replies:,} replies failed, the first with: {error}".format(**entry["set_apart"])
         if entry.get("reused"):

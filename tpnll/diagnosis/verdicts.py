@@ -130,7 +130,7 @@ def verdict(found: dict[str, Any]) -> Verdict:
     if found["held_out_decisive_consistency"]["n"] < FEWEST_STEPS:
         untested.append("held-out tasks")
     if untested:
-        why += f" Untested: {', '.join(untested)}."
+        why += f" Kinds without a verdict of their own: {', '.join(untested)}."
     if asks_back:
         why += f" {ONLY_ASKS}"
     return Verdict(READS, f"{extent(found)} {why}" if found["sites"] else why)
@@ -176,6 +176,10 @@ def extent(found: dict[str, Any]) -> str:
         )
     if left:
         sentences.append(f"The log could not test or settle: {listed(left)}.")
+    if doubted := [site for site in left if site["doubtful"]]:
+        sentences.append(
+            f"The report has doubtful swaps for {listed(doubted)}, which count once you have checked them."
+        )
     return " ".join(sentences)
 
 

@@ -14,7 +14,7 @@ from tpnll.agents import open_agent
 from tpnll.agents.store import Store
 from tpnll.cli import UserError, cache_folder, flag, launch, progress, refuse_idle, say, warn
 from tpnll.episodes import Episode, Prompting, Reading
-from tpnll.logs.sources import read_files
+from tpnll.logs.sources import read_files, with_tools
 from tpnll.runs import json_line
 from tpnll.swaps.pools import read_pool, replacer
 from tpnll.swaps.probe_files import Swapping, perturbations
@@ -27,6 +27,7 @@ from tpnll.swaps.writer import Writer
 @dataclass(frozen=True)
 class Settings(Swapping, Reading):
     file: str | None = flag(None, "the episodes", positional=True)
+    tools: str | None = flag(None, "a file of tool schemas, for a log that lacks them")
     probes: bool = flag(False, "write the diagnosis's swaps, decisive steps, paraphrases and corruptions instead")
     pool: str | None = flag(None, "a file of tasks to take replacements from, in place of the episodes' own")
     pairs: str | None = flag(None, 'a file of {"task": ..., "replacement": ...} records')
@@ -41,6 +42,8 @@ def main(settings: Settings) -> None:
     if not settings.probes:
         refuse_idle(settings, ["kinds", "writer", "writer_url", "reuse"], "without --probes")
     (episodes,) = read_files([settings.file], settings)
+    if settings.tools:
+        episodes = with_tools(episodes, settings.tools)
     for row in probe_rows(episodes, settings) if settings.probes else swap_rows(episodes, settings):
         sys.stdout.buffer.write(json_line(row).encode() + b"\n")
 

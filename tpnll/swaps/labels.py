@@ -165,6 +165,11 @@ def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1
     known = [(draw.replacement, label) for draw in draws if (label := right_reply(draw))]
     lines = [f"\nLabels: {len(known) * scale:,.0f} swaps have a known right action."]
     lines += [f"  {replacement}  →  {label.action}" for replacement, label in known[:3]]
+    withdrawn = sum(_withdraws_a_call(draw.episode, draw.swap) for draw in draws if draw.swap and not right_reply(draw))
+    if withdrawn:
+        lines.append(
+            f"{withdrawn * scale:,.0f} more withdraw a call, and get {STANDS_DOWN!r} unless a teacher labels them."
+        )
     if teacher:
         asked = [
             question(draw, step, teacher.agent.style, draw.swap)
