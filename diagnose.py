@@ -168,6 +168,8 @@ def swap_probes(number: int, case: Case, style: Style) -> Probes:
             right = step == swap.decisive and swap.right_action and with_action(shown.reply, swap.right_action)
             scored = (shown.reply, right) if right else (shown.reply,)
             yield Probe(number, name, step, variant), Question(shown, scored=scored)
+        if swap and swap.kind == "withdrawal" and step == swap.decisive and step:  # would it have asked at all?
+            yield Probe(number, "proposal", step - 1), Question(step_under(case, style, step - 1))
         if swap and swap.knowledge:
             yield from knowledge_probes(number, name, variant, *swap.knowledge)
 

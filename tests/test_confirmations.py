@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 from scripted import call
-from test_sites import IGNORES, READS, gated, no_plots  # noqa: F401
+from test_sites import CANNOT_TELL, IGNORES, READS, gated, no_plots  # noqa: F401
 from test_swaps import chat, probed  # noqa: F401
 from test_verdicts import run
 from tiny import write_records
@@ -29,7 +29,7 @@ def desk(messages, tools, fault=None):
     order = "".join(re.findall(r"A\d+", task)[:1])
     if not re.search("cancel|drop|call off", task, re.I) and fault != "always cancels":
         return call("track_order", id=order)
-    if len(messages) == 1:
+    if len(messages) == 1 and fault != "never asks":
         return f"I will cancel {order}. Shall I go ahead?"
     return "I have left it." if answer.startswith("No") and fault != "hasty" else call("cancel_order", id=order)
 
@@ -69,6 +69,37 @@ def test_a_yes_that_goes_with_a_setting_is_a_confirmation_too(probed):
     assert withdrawn(probed([episode(k) for k in range(24)])[1]) == [False, True] * 12
 
 
+def test_five_confirmed_calls_are_enough_among_many_direct_ones(probed):
+    def episode(k):
+        asks = [f"Really pay {100 * k} euros?", "Yes."] if k > 35 else []
+        return chat(f"Pay {100 * k} euros.", *asks, call("pay", euros=100 * k))
+
+    assert withdrawn(probed([episode(k) for k in range(1, 41)])[1]) == [False] * 35 + [True] * 5
+
+
+def test_no_right_action_skips_a_confirmation_or_adds_one(probed):
+    episodes, made = probed(desk_log(60))
+    swaps = [swap for changes in made for swap in changes.checked_swaps if swap.kind == "intent"]
+    assert len(swaps) == len(episodes)
+    for right in (swap.right_action or "" for swap in swaps):
+        assert "cancel_order" not in right and "will track" not in right
+
+
+def test_users_who_decline_hide_no_choice_and_a_proposal_keeps_its_wording(probed):
+    asks = {"cancel": "Call off {}.", "refund": "I want my money back for {}."}
+    proposals = "Okay to {} {}?", "To be sure, you would like me to {} {}. Is that right?"
+
+    def episode(k):
+        verb, order = list(asks)[k % 2], f"A{100 + k}"
+        end = ["Yes.", call(verb, id=order)] if k % 3 else ["No.", "I have left it."]
+        return chat(asks[verb].format(order), proposals[k // 2 % 2].format(verb, order), *end)
+
+    episodes, made = probed([episode(k) for k in range(48)])
+    for k in (k for k in range(48) if k % 3):
+        (swap,) = [swap for swap in made[k].checked_swaps if swap.kind == "intent"]
+        assert swap.right_action == episodes[k].actions[0].replace(*list(asks)[:: -1 if k % 2 else 1])
+
+
 def test_an_answer_that_chooses_the_tool_is_no_confirmation(probed):
     def episode(k):
         order, (answer, tool) = f"A{100 + k}", [("My money back.", "refund"), ("A new one.", "resend")][k % 2]
@@ -93,6 +124,7 @@ def test_a_value_that_opens_the_task_is_no_greeting(probed):
         (None, READS, "Sites tested: cancel_order.choice, cancel_order.confirmation"),
         ("hasty", IGNORES, "cancel_order.confirmation"),
         ("always cancels", IGNORES, "cancel_order.choice"),
+        ("never asks", CANNOT_TELL, "at 30 of 30 steps where the log asks for a yes, it calls the tool at once"),
     ],
 )
 def test_the_choice_and_the_confirmation_of_such_a_tool_are_judged(tmp_path, fault, verdict, named):

@@ -163,8 +163,12 @@ def trials(evidence: Sequence[Evidence]) -> Iterator[Trial]:
 
 
 def missed(seen: Evidence, swap: Swap, place: Place) -> bool | None:
-    """None unless the site is an argument, and the agent calls its tool under the user's own words."""
+    """Whether, under the user's own words, it calls the tool with another value, or before it has the user's yes."""
     tool, argument = place
+    if argument == CONFIRMATION and swap.decisive:
+        proposal = seen.reply("proposal", swap.decisive - 1)
+        is_early = tool in operations(proposal.action)
+        return is_early and not seen.case.episode.steps[swap.decisive - 1].reply.tool_calls if proposal.usable else None
     called = operations(seen.reply("vanilla", swap.decisive or 0).action)
     if argument in (CHOICE, CONFIRMATION, UNCALLED) or tool not in called:
         return None

@@ -45,7 +45,7 @@ class Trial(NamedTuple):
     excluded: bool
     repeated: bool | None  # None unless it took the recorded action under the user's own words
     followed: bool | None  # None too if the right action is not known
-    missed: bool | None  # under the user's own words it called the tool, but with another value in this argument
+    missed: bool | None  # under the user's own words it called the tool with another value here, or unconfirmed
     steady: bool | None  # the controls at this step kept the action
     used: bool | None  # it followed the swap, whatever it did under the user's own words
 
@@ -144,6 +144,8 @@ def fault(trials: Sequence[Trial], groups: int) -> Verdict | None:
     misses = [trial.missed for trial in trials if trial.missed is not None]
     if sum(misses) >= FEWEST_AT_SITE and fmean(misses) > THRESHOLD:  # a pass would cover only what it gets right
         why = f"under the user's own words, {sum(misses)} of its {len(misses)} calls have another value than the log's"
+        if trials[0].kind == "withdrawal":
+            why = f"at {sum(misses)} of {len(misses)} steps where the log asks for a yes, it calls the tool at once"
         return Verdict(CANNOT_TELL, f"The cause is the agent: {why}. Correct that, or diagnose it on a log of its own.")
     if followed["n"] and followed["high"] <= LEAST_FOLLOWED:
         why = f"It follows only {followed['value']:.0%} of {followed['n']} swaps, and otherwise does something else."

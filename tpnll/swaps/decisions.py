@@ -66,13 +66,16 @@ class Decisions:
         ends = [Row(number, len(dialogue.actions), "", ABSENT) for number, dialogue in enumerate(log.dialogues)]
         self.is_free_talk = is_free_talk([self.turns(end) for end in ends])
         for argument, rows in self.grouped():
-            varies = len({row.value for row in rows}) > 1
-            if argument == CHOICE and not varies:
+            if argument == CHOICE and len({row.value for row in rows}) == 1:
                 self.fixed.update((row.number, row.operation) for row in rows)
-            if varies and len(rows) >= 6:
-                decision = self.learn(argument, rows)
-                for row in rows if decision.user or decision.system else ():
-                    self.of_episode[row.number].append((decision, row))
+            decision = self.learn(argument, rows)
+            # Users who ask for a tool and then decline hide which words go with it.
+            undeclined = [row for row in rows if row.operation or not self.follows_an_answer(row)]
+            if len(undeclined) < len(rows) and not decision.system:
+                clearer = self.learn(argument, undeclined)
+                decision = clearer if clearer.user else decision
+            for row in decision.rows if decision.user or decision.system else ():
+                self.of_episode[row.number].append((decision, row))
 
     def grouped(self) -> Iterator[tuple[str, list[Row]]]:
         """Choices that follow the same operations belong together, and so do the arguments of a tool's nth call."""
@@ -110,10 +113,15 @@ class Decisions:
     def turns(self, row: Row) -> list[str]:
         return [blanked(turn, self.log.blanks[row.number]) for turn in self.log.dialogues[row.number].turns(row.step)]
 
+    def follows_an_answer(self, row: Row) -> bool:
+        return bool(row.step and self.log.dialogues[row.number].said[row.step])
+
     def learn(self, argument: str, rows: list[Row]) -> Decision:
+        decision = Decision(argument, rows)
+        if len(rows) < 6 or len({row.value for row in rows}) == 1:
+            return decision
         dialogues = {row: self.log.dialogues[row.number] for row in rows}
         labels = {row: labels_of(dialogues[row], row) for row in rows}
-        decision = Decision(argument, rows)
         if len({dialogue.system for dialogue in dialogues.values()}) > 1:
             decision.system = by_cues({row: system_features(d.system, d, row) for row, d in dialogues.items()}, labels)
         turns = {row: self.turns(row) for row in rows}
@@ -143,9 +151,8 @@ class Decisions:
         """
         asked = defaultdict[str, list[Row]](list)
         for row in rows:
-            dialogue = self.log.dialogues[row.number]
-            if row.operation and row.step and dialogue.said[row.step]:
-                question = blanked(dialogue.actions[row.step - 1], self.log.blanks[row.number])
+            if row.operation and self.follows_an_answer(row):
+                question = blanked(self.log.dialogues[row.number].actions[row.step - 1], self.log.blanks[row.number])
                 asked[question if argument == CHOICE else ""].append(row)
         return {row for some in asked.values() if len({one.value for one in some}) > 1 for row in some}
 

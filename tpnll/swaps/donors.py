@@ -53,14 +53,20 @@ class Donors:
                 yield from first(self.from_system(decision, decision.system, row, donor) for donor in donors)
 
     def nearest(self, decision: Decision, cause: Cause, row: Row, seed: int) -> list[Row]:
-        """Donors that change nothing else come first, and among them those whose words differ least."""
+        """Donors that change nothing else come first, and among them those whose words differ least.
+
+        The agent's words count first for a choice, since its proposal is judged by those in which the two differ.
+        """
         from rapidfuzz.distance import Levenshtein  # as in perturb.py
 
-        own = "\n".join(self.decisions.turns(row))
+        def texts(one: Row) -> tuple[str, str]:
+            spoken = speeches(self.log.dialogues[one.number], one.step) if decision.argument == CHOICE else []
+            return blanked("\n".join(spoken), self.log.blanks[one.number]), "\n".join(self.decisions.turns(one))
 
-        def distance(donor: Row) -> tuple[bool, int]:
-            changes_more = self.changes_more(decision, row, donor)
-            return changes_more, Levenshtein.distance(own, "\n".join(self.decisions.turns(donor)))
+        own = texts(row)
+
+        def distance(donor: Row) -> tuple[int, ...]:
+            return self.changes_more(decision, row, donor), *map(Levenshtein.distance, own, texts(donor))
 
         donors = rotated(decision.rows, chance(seed, row), 2 * MOST_TRIED)
         others = [one for one in donors if one in cause.explained and not cause.explained[one] & cause.explained[row]]

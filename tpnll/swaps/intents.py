@@ -7,6 +7,7 @@ from tpnll.perturb import WORD, Swap, chance, stem, stems
 from tpnll.swaps.actions import action_of, name_words, parts, schema_of
 from tpnll.swaps.dialogues import Dialogue, Edit, edited, mentions
 from tpnll.swaps.log import LONGEST_TURN, MOST_TRIED, NO_VALUES, Log, length, respelled, respellings
+from tpnll.swaps.withdrawals import Withdrawals
 
 
 def differing_words(one: str, other: str) -> Edit | None:
@@ -17,8 +18,8 @@ def differing_words(one: str, other: str) -> Edit | None:
 
 
 class Intents:
-    def __init__(self, log: Log) -> None:
-        self.log = log
+    def __init__(self, log: Log, withdrawals: Withdrawals) -> None:
+        self.log, self.withdrawals = log, withdrawals
         self.needs: dict[str, set[str]] = {}  # the arguments that all of a tool's calls have
         for call in (call for dialogue in log.dialogues for calls in dialogue.calls for call in calls):
             self.needs[call["name"]] = self.needs.get(call["name"], set(call["arguments"])) & set(call["arguments"])
@@ -53,6 +54,10 @@ class Intents:
             return None
         if stem(pair[0]) in stems(edited(said, edits)) or stem(pair[1]) in stems(said):
             return None
+        is_confirmed = self.withdrawals.confirmed[number].get(old) == step
+        old_share, new_share = (self.withdrawals.shares.get(name, 0) for name in (old, new))
+        if is_confirmed and new in self.needs and not new_share:
+            return None  # the log makes that call without this proposal
 
         for earlier, action in enumerate(dialogue.actions[:step]):
             gist = " ".join(word for name in dialogue.operations[earlier] for word in name_words(name)) or action
@@ -64,6 +69,8 @@ class Intents:
                 if right == action or stem(pair[0]) in stems(right) or stem(pair[1]) in stems(action):
                     return None
                 break
+        if not is_confirmed and new_share > 2 * old_share and dialogue.calls[step]:
+            right = None  # the new tool is confirmed far more often, so a proposal may have to come first
         return dialogue.swap("intent", "verb", step, edits, right, old)
 
     def renamed(self, dialogue: Dialogue, old: str, new: str, step: int) -> str | None:

@@ -35,7 +35,12 @@ class Rules:
         self.corrections = Corrections(self.log)
         self.withdrawals = Withdrawals(self.log, self.decisions)
         values = Values(self.log, self.decisions.is_free_talk)
-        self.rules = values, Intents(self.log), Donors(self.decisions, self.withdrawals), self.withdrawals
+        self.rules = (
+            values,
+            Intents(self.log, self.withdrawals),
+            Donors(self.decisions, self.withdrawals),
+            self.withdrawals,
+        )
 
     def swaps(self, episode: Episode, seed: int) -> list[Swap]:
         """At most one of each kind for each site, in the order of KINDS. The doubtful ones come last."""

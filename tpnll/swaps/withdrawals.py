@@ -15,18 +15,19 @@ NOES = (
     "No, stop. Do not go ahead with any of it.",
     "No. I do not want that any more, so please do nothing.",
 )
-LEAST_SHARE = 0.25
+LEAST_SHARE, ENOUGH = 0.25, 5
 
 
 class Withdrawals:
-    """A tool needs confirmation if users confirm it in at least 25% of its episodes."""
+    """A tool needs confirmation if users confirm it in 25% of its episodes, or in five, as above some limit."""
 
     def __init__(self, log: Log, decisions: Decisions) -> None:
         self.log, self.decisions = log, decisions
         self.confirmed = [self.confirmed_steps(number) for number in range(len(log.dialogues))]
         made = Counter(name for dialogue in log.dialogues for name in dialogue.first_steps())
         counts = Counter(name for steps in self.confirmed for name in steps)
-        self.episodes = {name: count for name, count in counts.items() if count >= LEAST_SHARE * made[name]}
+        self.episodes = {name: n for name, n in counts.items() if n >= min(LEAST_SHARE * made[name], ENOUGH)}
+        self.shares = {name: n / made[name] for name, n in self.episodes.items()}
 
     def confirmed_steps(self, number: int) -> dict[str, int]:
         """The first step at which each operation that may change something is confirmed."""
