@@ -1,6 +1,7 @@
 """The comparison's tables and its plot."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,7 +63,8 @@ def tries(results: Path) -> str:
         if not run.is_judged:
             method = plan.METHODS[run.method]
             scores = f"{plan.share_won(result, 'tuned'):.2f}, {others_won(result):.2f}"
-            cells[method.title].append(f"`{method.tries[run.attempt]}`: {scores}")
+            setting = re.sub(r"[{}]", "", method.tries[run.attempt])
+            cells[method.title].append(f"`{setting}`: {scores}")
     return table(["", "First try", "Second try"], ([title, *both] for title, both in cells.items() if both[1:]))
 
 
