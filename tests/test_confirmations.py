@@ -156,5 +156,5 @@ def test_the_advised_check_fails_an_agent_that_only_the_users_probes_caught(tmp_
     flags = "--probes", write_records(tmp_path / "mine.jsonl", rows), "--require", "withdrawal"
     entry = gated(tmp_path, agent(None), records, *flags)
     check = shlex.split(entry["next"][-1]["command"])
-    _, report = run(tmp_path / "again", *check[3 : check.index("--out")])
+    _, report = run(tmp_path / "again", *check[check.index("--agent") : check.index("--out")])
     assert entry["verdict"] == report["checkpoints"][0]["verdict"] == IGNORES and "--require" in check

@@ -20,6 +20,7 @@ from tpnll.tokens import Example
 from tpnll.train_grpo import Sampler
 
 
+@pytest.mark.skipif(bool(torch.version.cuda) and not torch.cuda.is_available(), reason="only a CPU build can pretend")
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 def test_sft_lora_grpo_and_the_diagnosis_give_the_cpus_figures_within_bf16(tmp_path):
     pytest.importorskip("rapidfuzz")  # the GPU benchmark runs this file on machines that lack it
