@@ -2,9 +2,9 @@
 
     python export.py ckpt/ --out model/
 
-An adapter is merged into its base in fp32. The weights are then cast to the base model's dtype, since checkpoints are
-in fp32. The folder gets the base model's own configuration, tokenizer and processor files, so that it opens wherever
-that model does, and the chat template and the prompt style that were trained.
+A checkpoint keeps the precision in which it was trained, and an adapter is merged in fp32, since bf16 would round
+much of the training away. The folder gets the base model's own configuration, tokenizer and processor files, so that
+it opens wherever that model does, and the chat template and the prompt style that were trained.
 
 A copy of this file runs anywhere once the package is installed.
 """
@@ -33,7 +33,7 @@ from tpnll.tokens import Source
 class Settings:
     model: str = flag("ckpt", "a run, one of its checkpoints, or an adapter's folder", positional=True)
     out: str = flag("model", "a new folder for the result")
-    dtype: Literal["bfloat16", "float16", "float32"] | None = flag(None, "of the weights (default: the base model's)")
+    dtype: Literal["bfloat16", "float16", "float32"] | None = flag(None, "of the weights (default: as trained)")
 
 
 # What a base model has beside its weights. transformers 5 writes these in forms that older readers misread.
@@ -48,6 +48,13 @@ def first_model(source: Source) -> str | None:
         return models.locate(starts[-1], Prompting(chat_template=source.weights)).weights if starts else source.weights
     except UserError:
         return None
+
+
+def trained_dtype(source: Source) -> torch.dtype:
+    if runs_behind(source.name) and source.weights == source.name and not source.precision:
+        warn("This checkpoint does not say its precision. If all its weights trained on a GPU, give --dtype bfloat16.")
+    stored = AutoConfig.from_pretrained(source.weights, trust_remote_code=False).dtype
+    return stored if stored and not source.adapter else torch.float32
 
 
 def merged(source: Source, dtype: torch.dtype) -> Any:
@@ -86,10 +93,7 @@ def keep_config(base: str, model: Any, folder: Path) -> None:
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     for part in config, text_config:
         part["tie_word_embeddings"] = is_tied
-    for part in config, *(value for value in config.values() if isinstance(value, dict)):
-        for key in part.keys() & {"dtype", "torch_dtype"}:
-            part[key] = str(model.dtype).removeprefix("torch.")
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    models.write_config(folder, config, model.dtype)
 
 
 def keep_tokenizer(base: str, tokenizer: Any, folder: Path) -> None:
@@ -113,15 +117,11 @@ def main(settings: Settings) -> None:
         raise UserError(f"{settings.out} exists. Give --out a new folder.")
     source = models.locate(settings.model, Prompting())
     base = first_model(source)
-    if settings.dtype:
-        dtype = getattr(torch, settings.dtype)
-    elif base:
-        dtype = AutoConfig.from_pretrained(base, trust_remote_code=False).dtype or torch.float32
-    else:
-        raise UserError("The first run's model cannot be opened to read its dtype. Give --dtype.")
+    dtype = getattr(torch, settings.dtype) if settings.dtype else trained_dtype(source)
     if not base:
         warn("The first run's model cannot be opened, so the export has no processor files, and needs transformers 5.")
     model = merged(source, dtype)
+    precision = "fp32" if dtype == torch.float32 else None
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with drafted(out) as draft:  # no one finds half a model
@@ -130,11 +130,14 @@ def main(settings: Settings) -> None:
             if base:
                 keep_config(base, model, draft)
                 keep_tokenizer(base, source.template.tokenizer, draft)
-            (draft / NOTE).write_text(json.dumps({"format": FORMAT, "style": asdict(source.style)}, indent=2))
+            note = {"format": FORMAT, "style": asdict(source.style), "precision": precision}
+            (draft / NOTE).write_text(json.dumps(note, indent=2))
             draft.rename(out)
     except Exception as error:  # safetensors and tokenizers each raise their own kind
         raise UserError(f"Cannot write to {settings.out}: {error}. Make room, or choose another --out.") from error
     say(f"Wrote {source.name} to {settings.out}, in {str(dtype).removeprefix('torch.')}.")
+    if precision:
+        say("Serve it in float32 too, as with vLLM's --dtype float32. Fewer bits may undo much of the training.")
     if source.style.template_kwargs:
         say(f"It was trained with the chat template's arguments {json.dumps(source.style.template_kwargs)}.")
 

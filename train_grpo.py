@@ -30,7 +30,7 @@ from tpnll.episodes import Draw, Prompting, Replacer
 from tpnll.kernels.losses import bounded_reference, grpo_loss
 from tpnll.models import has_bf16, locate_reference
 from tpnll.parallel import Memory, Model, Optimization, fitting_tokens, whole
-from tpnll.runs import Output, Run, resumed_settings
+from tpnll.runs import Output, Run, resumed
 from tpnll.swaps.draws import swap_of
 from tpnll.swaps.pools import replacer
 from tpnll.tokens import Source, examples
@@ -184,10 +184,9 @@ def groups_of(games: list[Game], batch: int, settings: Settings) -> list[list[Ro
 
 
 class Sampler:
-    """The model to generate with: a frozen copy, unless the trained one will do.
+    """The model to generate with: the trained one or, since sharded ranks could generate only in lockstep, a copy.
 
-    Sharded ranks could generate only in lockstep. An adapter that is not merged nearly doubles the operators for each
-    token, and merging it in place would round the frozen weights.
+    An adapter stays unmerged. In bf16, merging would round most of it away.
     """
 
     def __init__(self, model: Model) -> None:
@@ -197,19 +196,15 @@ class Sampler:
     def refreshed(self) -> Any:
         """With the weights as they are now."""
         model, source = self.model, self.model.source
-        if not (model.sharded or model.lora_rank):
+        if not model.sharded:
             return model.network
         if self.copy is None:
             copy = models.load(source, torch.bfloat16 if has_bf16() else torch.float32)
             copy = models.trainable(copy, source.adapter, model.lora_rank, seed=0)
             models.speed_up(copy)
             self.copy = copy.requires_grad_(False).eval().to(ranks.device())
-        elif model.lora_rank:
-            self.copy.unmerge_adapter()
         for name, weight in model.network.named_parameters():
             self.copy.get_parameter(name).copy_(whole(weight.detach()))
-        if model.lora_rank:
-            self.copy.merge_adapter()
         return self.copy
 
 
@@ -354,7 +349,7 @@ def main(settings: Settings) -> None:
     settings = replace(settings, micro_tokens=fitting_tokens(source, settings, settings.beta > 0, generates=True))
     if settings.lr is None:
         settings = replace(settings, lr=2e-5 if settings.lora_rank or source.width < 1024 else 1e-6)
-    settings = replace(settings, swap=settings.swap or resumed_settings(settings).get("swap", "decisive"))
+    settings = replace(settings, swap=settings.swap or resumed(settings).get("swap", "decisive"))
     check_grammar(source, settings.env)
     if (idle := ranks.WORLD - settings.batch_size) > 0:  # a group stays on one rank
         warn(f"--batch-size {settings.batch_size} leaves {idle} of the {ranks.WORLD} ranks idle. Give each a game.")

@@ -40,8 +40,9 @@ CHUNK = 256  # queries in one SDPA call on a CPU
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy for which the host does not wait."""
-    return (tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor).to(device, non_blocking=True)
+    """A copy for which the host does not wait, except on MPS, which would go on reading a tensor that is freed."""
+    source = tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor
+    return source.to(device, non_blocking=device.type != "mps")
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

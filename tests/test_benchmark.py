@@ -53,7 +53,7 @@ def test_the_gpu_script_runs_on_small_shapes_and_goes_on_after_a_failure(monkeyp
     monkeypatch.setattr(timing, "matmul_peak", lambda: 1e11)
     monkeypatch.setitem(gpu.PARTS, "failing", failing)
     rows = {"failing": "RuntimeError: no kernel", "update": "| The same without Flex", "head": "| TRL's chunked"}
-    rows |= {"decoding": "| With a merged adapter", "compilations": "Graphs compiled"}
+    rows |= {"decoding": "| With an adapter", "compilations": "Graphs compiled"}
     assert gpu.main(gpu.Settings(parts=tuple(rows), repeats=1, small=True, out=str(tmp_path))) == 1
     assert all(row in (tmp_path / f"{part}.md").read_text() for part, row in rows.items())
     assert capsys.readouterr().out.endswith("Failed: failing.\n")

@@ -13,11 +13,8 @@ from tiny import kitchen_records, save_tiny, write_records
 
 from tpnll import models, ranks, train_sft
 from tpnll.cli import UserError
-from tpnll.kernels.scorer import reply_nll
-from tpnll.models import autocast, has_bf16
 from tpnll.parallel import Estimate, Model, memory_needed, token_budget
 from tpnll.tokens import Example
-from tpnll.train_grpo import Sampler
 
 
 @pytest.mark.skipif(bool(torch.version.cuda) and not torch.cuda.is_available(), reason="only a CPU build can pretend")
@@ -109,23 +106,3 @@ def test_a_model_that_cannot_share_keeps_to_the_token_budget(tmp_path):
     model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: passes.append(inputs[0].numel()))
     train_sft.forward_backward(model, episodes, settings)
     assert max(passes) <= 300 and sum(passes) == model.scorer.tokens
-
-
-def test_the_sampler_is_the_merged_adapter_and_leaves_the_frozen_weights_alone(tmp_path):
-    settings = train_sft.Settings(lora_rank=2)
-    model = Model(models.locate(save_tiny(tmp_path), settings), settings, trainable=True)
-    merging = Sampler(model)
-    frozen = {name: weight.clone() for name, weight in model.network.named_parameters() if not weight.requires_grad}
-    for _ in range(2):
-        for weight in model.network.parameters():
-            if weight.requires_grad:
-                weight.detach().normal_(std=0.1)
-        sampler = merging.refreshed()
-        for name, module in sampler.named_modules():
-            if name.endswith("lora_A.default"):
-                module.register_forward_hook(lambda *_: pytest.fail("the adapter ran"))
-        with autocast():
-            found = reply_nll(sampler, [[1, 2, 3]], [[4, 5]])[0]
-        tolerance = 2e-2 if has_bf16() else 1e-5
-        torch.testing.assert_close(found, model.nll([[1, 2, 3]], [[4, 5]])[0], rtol=tolerance, atol=0)
-    assert all(torch.equal(model.network.get_parameter(name), weight) for name, weight in frozen.items())

@@ -176,7 +176,7 @@ def test_bf16_gives_the_gradient_of_fp32(job, flags, world, jobs, alone, tmp_pat
     hooks = (like_a_gpu,), (keep_gradients, tmp_path / "gradients")
     succeed(f"{jobs[job]} {flags} --max-steps 1 --out {tmp_path}", *hooks, (skip_evaluation,), world=world)
     assert relative(load_file(tmp_path / "gradients")["1"], load_file(alone[job] / "gradients")["1"]) < 0.1
-    assert weights(tmp_path).dtype == torch.float32
+    assert weights(tmp_path).dtype == (torch.float32 if job == "lora" else torch.bfloat16)
 
 
 def skip_evaluation():

@@ -12,6 +12,7 @@ import peft
 import pytest
 import torch
 from conftest import ROOT
+from jobs import weights
 from tiny import kitchen_records, naive_nll, relative, save_tiny, tiny_model, tiny_tokenizer, write_records
 from transformers import AutoModelForCausalLM
 
@@ -192,7 +193,7 @@ def generated_logits(model):
     return torch.cat(model.generate(torch.tensor([[5, 6, 7]]), **options).logits)
 
 
-def test_export_has_the_first_models_dtype_the_style_and_the_stop_token(job, tmp_path):
+def test_export_has_the_merged_weights_the_style_and_the_stop_token(job, tmp_path):
     tiny_model(vocab_size=420).bfloat16().save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
     for start, out, rank in ("base", "full", 0), ("full", "lora", 2):
@@ -202,11 +203,11 @@ def test_export_has_the_first_models_dtype_the_style_and_the_stop_token(job, tmp
     export.main(settings)
     exported = AutoModelForCausalLM.from_pretrained(settings.out)
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "lora/step-000001").merge_and_unload()
-    torch.testing.assert_close(exported.state_dict(), expected.bfloat16().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(exported.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert exported.generation_config.eos_token_id == [tiny_tokenizer().eos_token_id]
     assert models.locate(settings.out, Prompting()).style.prompt == "window"
     with pytest.raises(UserError, match="Give --out a new folder"):
         export.main(settings)
     shutil.rmtree(tmp_path / "base")
-    with pytest.raises(UserError, match="Give --dtype"):
-        export.main(export.Settings(str(tmp_path / "full"), str(tmp_path / "other")))
+    export.main(export.Settings(str(tmp_path / "full"), str(tmp_path / "other")))
+    assert torch.equal(weights(tmp_path / "other"), weights(tmp_path / "full"))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import ROOT
 from jobs import lines, succeed
-from tiny import naive_nll, relative, write_records
+from tiny import ARCHITECTURES, SIZES, naive_nll, relative, tiny_model, write_records
 from tooled import save_tooled
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import get_json_schema
@@ -124,6 +124,26 @@ def assert_same_updates(out, metrics):
 def test_the_floor_trainer_gives_the_updates_of_train_sft(script, tmp_path, size, accumulation):
     floor_run(script[0], tmp_path, size, accumulation)
     assert_same_updates(tmp_path, script[1])
+
+
+@pytest.mark.parametrize(("architecture", "count"), [("mixtral", 1), ("gpt_oss", 2)])  # the second pads its rows
+def test_a_mixture_of_experts_gets_its_auxiliary_loss(folders, tmp_path, monkeypatch, architecture, count):
+    tokenizer = AutoTokenizer.from_pretrained(folders[0])
+    monkeypatch.setitem(ARCHITECTURES, architecture, SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2})
+    model, logs = tiny_model(architecture, vocab_size=len(tokenizer)), []
+    for weight in 0, 3:
+        config = trl.SFTConfig(str(tmp_path), max_steps=1, learning_rate=0, router_aux_loss_coef=weight, **QUIET)
+        dataset = datasets.Dataset.from_list(
+            [one | {"messages": one["messages"][:3]} for one in GUESSES[1 : 1 + count]]
+        )
+        trainer = FloorSFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer, lam=0)
+        trainer.train()
+        logs.append(trainer.state.log_history[0])
+    rows = [step.prompt + step.reply[:-1] for i in range(count) for step in trainer.tokenized(i, 0)]
+    batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt")
+    expected = model(**batch, output_router_logits=True).aux_loss.item()
+    assert logs[1]["loss"] - logs[0]["loss"] == pytest.approx(3 * expected, rel=1e-4)
+    assert logs[1]["grad_norm"] != logs[0]["grad_norm"]
 
 
 def sharded_run(flags, out):

@@ -91,7 +91,14 @@ def locate(name: str, flags: Prompting, beside: Source | None = None) -> Source:
             with _loading(flags.chat_template):
                 _borrow_template(tokenizer, flags.chat_template)
         template = Template(tokenizer, name, context, style.template_kwargs, _end_tokens(weights, adapter))
-        return Source(name, weights, adapter, style, template, config.hidden_size)
+        precision = "fp32" if adapter and _changes_the_ends(adapter) else note.get("precision")
+        return Source(name, weights, adapter, style, template, config.hidden_size, precision)
+
+
+def _changes_the_ends(adapter: str) -> bool:
+    """Such an adapter is merged as it loads, and bf16 would then round much of it away."""
+    with safe_open(_needed_file(adapter, "adapter_model.safetensors"), "pt") as file:
+        return any(re.search(r"\.(lm_head|embed_\w+|wte)\.", key) for key in file.keys())  # noqa: SIM118
 
 
 def _borrow_template(tokenizer: Any, other: str) -> None:
@@ -188,11 +195,22 @@ def load(source: Source, dtype: torch.dtype | str) -> Any:
         # A checkpoint saves this, so that it stops elsewhere too where its chat template came from --chat-template.
         model.generation_config.eos_token_id = sorted(source.template.stop_tokens)
         if source.adapter:
+            if source.precision == "bf16":  # it was trained over the rounded weights
+                for weight in model.parameters():
+                    weight.data.copy_(weight.bfloat16())
             model = with_adapter(model, source.adapter, _needed_file(source.adapter, "adapter_model.safetensors"))
             tokens = len(source.template.tokenizer)
             if tokens > len(model.get_input_embeddings().weight) and tokens > len(_tokenizer(source.weights)):
                 raise ValueError("its tokenizer has added tokens, whose embeddings were not saved with the adapter")
     return model.eval()
+
+
+def write_config(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
+    """A model's config.json, with the dtype in which `from_pretrained` and vLLM are to open it."""
+    for part in config, *(value for value in config.values() if isinstance(value, dict)):
+        for key in part.keys() & {"dtype", "torch_dtype"}:
+            part[key] = str(dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def locate_reference(name: str | None, source: Source, prompting: Prompting) -> Source:
@@ -290,20 +308,23 @@ def _as_linear(head: nn.Module) -> nn.Linear:
 # Arithmetic
 
 
-def has_bf16() -> bool:
-    """Whether products run in bf16: as TPNLL_DTYPE says, else on a GPU that has it."""
+def has_bf16(trained_in: str | None = None) -> bool:
+    """Whether products run in bf16: as TPNLL_DTYPE says, else on a GPU that has it.
+
+    A model that was `trained_in` fp32 stays there, since rounding its weights would undo much of the training.
+    """
     chosen = os.environ.get("TPNLL_DTYPE")
     if chosen not in (None, "", "bf16", "fp32"):
         raise UserError(f"TPNLL_DTYPE is {chosen!r}. Set it to bf16 or fp32, or unset it.")
-    return (
-        chosen == "bf16" if chosen else ranks.device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-    )
+    if chosen:
+        return chosen == "bf16"
+    return trained_in != "fp32" and ranks.device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
 
 
-def autocast() -> torch.autocast:
+def autocast(trained_in: str | None = None) -> torch.autocast:
     """Casts are cached only for inference. In training they would pile up, even under checkpointing."""
     return torch.autocast(
-        ranks.device().type, torch.bfloat16, enabled=has_bf16(), cache_enabled=not torch.is_grad_enabled()
+        ranks.device().type, torch.bfloat16, enabled=has_bf16(trained_in), cache_enabled=not torch.is_grad_enabled()
     )
 
 

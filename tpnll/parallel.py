@@ -1,5 +1,6 @@
 """A model that trains, on one rank or many: micro-batches, sharding, the optimiser's state, and what fits in memory."""
 
+import json
 import math
 import resource
 import sys
@@ -143,6 +144,9 @@ class Model:
         self.source, self.micro_tokens = source, memory.micro_tokens or CPU_TOKENS
         self.lora_rank, self.sharded = memory.lora_rank, memory.fsdp and ranks.WORLD > 1
         self.always_checkpoints, self.checkpointing = memory.checkpointing, False
+        self.precision = "bf16" if has_bf16() else "fp32"
+        # In bf16 the model is the rounded weights. The fp32 ones only gather the updates, and alone are another model.
+        self.is_rounded = has_bf16() and not self.lora_rank
         dtype = torch.bfloat16 if self.lora_rank and has_bf16() else torch.float32
         model = models.load(source, "auto" if self.sharded and not source.adapter else dtype)
         if trainable:
@@ -250,13 +254,16 @@ class Model:
         return not all(ranks.gather(bool(norms.isfinite().all())))
 
     def save_optimizer(self, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-        """Each rank's rows of each moment. As safetensors, because torch's distributed checkpoints hold a pickle."""
+        """Each rank's rows of each moment, and of the fp32 weights if `save` rounds them.
+
+        As safetensors, because torch's distributed checkpoints hold a pickle.
+        """
         if self.sharded or ranks.RANK == 0:
-            state = {
-                f"{key}/{name}": value.to_local() if isinstance(value, DTensor) else value
-                for name, weight in self.weights.items()
-                for key, value in optimizer.state[weight].items()
-            }
+            state = {}
+            for name, weight in self.weights.items():
+                unrounded = {"weight": weight.detach()} if self.is_rounded else {}
+                for key, value in (optimizer.state[weight] | unrounded).items():
+                    state[f"{key}/{name}"] = value.to_local() if isinstance(value, DTensor) else value
             folder.mkdir(parents=True, exist_ok=True)
             save_file(state, folder / f"rank-{ranks.RANK:05}.safetensors")
 
@@ -270,7 +277,10 @@ class Model:
                 value = (parts[0].clone() if key == "step" else torch.cat(parts).view(weight.shape)).to(weight.device)
                 if isinstance(weight, DTensor) and key != "step":
                     value = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
-                optimizer.state[weight][key] = value
+                if key == "weight":
+                    weight.detach().copy_(value)
+                else:
+                    optimizer.state[weight][key] = value
 
     def peak_memory(self) -> float:
         """In GB: the GPU's if there is one, else this process's."""
@@ -282,7 +292,8 @@ class Model:
         """As `from_pretrained` or peft opens it. Every rank takes part, and the first one writes."""
         saved = ((name, w) for name, w in self.network.named_parameters() if w.requires_grad or not self.lora_rank)
         gathered = ((name, whole(weight.detach())) for name, weight in saved)  # with a multimodal model's frozen towers
-        state = {name: weight.cpu() for name, weight in gathered if ranks.RANK == 0}
+        dtype = torch.bfloat16 if self.is_rounded else torch.float32
+        state = {name: weight.to("cpu", dtype) for name, weight in gathered if ranks.RANK == 0}
         if ranks.RANK == 0:
             stored = self.network.state_dict()
             state |= {name: buffer for name, buffer in self.network.named_buffers() if name in stored}
@@ -290,6 +301,8 @@ class Model:
             self.network.save_pretrained(folder, state_dict=state, **options)
             if self.lora_rank:  # for its stop tokens
                 self.network.generation_config.save_pretrained(folder)
+            else:  # transformers wrote the dtype of the weights in memory
+                models.write_config(folder, json.loads((folder / "config.json").read_text()), dtype)
 
 
 # Memory, calculated from the model's shapes before any weights are loaded
@@ -326,7 +339,7 @@ def memory_needed(
     frozen = weights * (half if lora_rank and shards == 1 else 4)
     state = frozen + 16 * adapter if lora_rank else 16 * weights
     copies = frozen / shards if reference else 0.0
-    if generates and (lora_rank or shards > 1):
+    if generates and shards > 1:
         copies += half * weights
     if shards > 1:
         copies += 2 * head.weight.numel() * (half + 4)  # the embedding and the head, and their gradients

@@ -28,7 +28,7 @@ from tpnll.tokens import Example, Source, tokenizer_hash
 
 FORMAT = 1  # of run folders, caches, recordings and reports
 CHECKSUMS = "checksums.json"
-NOTE = "tpnll.json"  # a checkpoint's style. At step 0 it also names the starting model, in the place of weights.
+NOTE = "tpnll.json"  # a checkpoint's style and precision. At step 0 it names the starting model, and has no weights.
 SWAPS = "swaps.jsonl"
 REQUESTS = "written-requests.jsonl"
 TOKENIZER = "tokenizer or chat template"
@@ -191,15 +191,15 @@ class ReferenceCache:
 # Whether a run folder can be resumed. Nothing here changes it.
 
 
-def resumed_settings(settings: Any) -> dict[str, Any]:
-    """Those that the run began with, or none for a new run."""
+def resumed(settings: Any, part: str = "settings") -> dict[str, Any]:
+    """The settings or the hashes that the run began with, or none for a new run."""
     record = Path(settings.out, "run.json")
-    return read_json(record)["settings"] if settings.resume and record.exists() else {}
+    return read_json(record)[part] if settings.resume and record.exists() else {}
 
 
 def as_it_began(settings: Any) -> Any:
     """A resumed SFT run keeps its rate, draws and weights, where the command does not say otherwise."""
-    if not (stored := resumed_settings(settings)):
+    if not (stored := resumed(settings)):
         return settings
     stored = {"uncalled": 0.0, "decisive_only": True} | stored
     had_no_shortlist = "objective" not in stored and not stored.get("pairs") and stored.get("neighbours_by") == "edit"
@@ -328,6 +328,8 @@ def _portable(flags: dict[str, Any]) -> dict[str, Any]:
         files = [str(Path(path).resolve()) + (f":{n}" if n > 1 else "") for path, n in files_of(flags.get(name))]
         if files:
             flags[name] = files if files[1:] else files[0]
+    if isinstance(flags.get("exclude"), tuple):
+        flags["exclude"] = ",".join(flags["exclude"])
     for name in ("env", "reader", "tools"):
         if flags.get(name) and Path(flags[name]).is_file():
             flags[name] = str(Path(flags[name]).resolve())
@@ -563,8 +565,10 @@ class Run:
         """Write a hidden folder, then rename it. What it makes needless goes only after that."""
         final, draft = self.latest, self.folder / f".step-{self.done:06}"
         note: dict[str, Any] = {"format": FORMAT, "style": asdict(self.source.style)}
-        if not self.done:
-            note |= {"weights": self.source.weights, "adapter": self.source.adapter}
+        if self.done:
+            note["precision"] = self.model.precision
+        else:
+            note |= {"weights": self.source.weights, "adapter": self.source.adapter, "precision": self.source.precision}
         try:
             with ranks.together(), _writing(self.folder):
                 if self.done:

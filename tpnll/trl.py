@@ -5,7 +5,8 @@ import json
 import random
 import sys
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -15,21 +16,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tpnll.cli import UserError, need, progress, warn, warn_once
 from tpnll.episodes import Draw, Episode, Style, pairs_in
 from tpnll.kernels.losses import bounded_reference, floor_loss, margin_loss
-from tpnll.kernels.scorer import reply_nll
+from tpnll.kernels.scorer import causal_model, reply_nll
 from tpnll.logs.formats import read_log
 from tpnll.logs.formats.fields import pick
 from tpnll.logs.records import read_records
 from tpnll.logs.sources import with_tools
 from tpnll.logs.tasks import label
 from tpnll.logs.trajectories import compiled, read_episodes
-from tpnll.perturb import substitute, swap
+from tpnll.perturb import swap, swap_text
 from tpnll.swaps.draws import probe_draws
 from tpnll.swaps.labels import labelled
 from tpnll.swaps.pools import replacer
+from tpnll.swaps.vetting import Vetting
 from tpnll.tokens import Example, Source, Template, examples, shortfalls
 from tpnll.train_sft import Method, Swapper, at_decisive_step, from_probes, nearest_task
 
@@ -179,7 +182,7 @@ class FloorSFTTrainer(SFTTrainer):
         if self.method.probes:
             listed = probe_draws(self.method.probes, episodes, seed)
             if objective == "relabel":
-                listed = dict(zip(listed, labelled(list(listed.values()), None), strict=True))
+                listed = dict(zip(listed, labelled(list(listed.values()), Vetting(episodes), None), strict=True))
             swapper = from_probes(listed)
         else:
             swapper = nearest_task(self.method, episodes)
@@ -239,9 +242,10 @@ class FloorSFTTrainer(SFTTrainer):
         steps = steps or [Example(0, [0], None, [0], slice(None))]  # every rank must make every pass
         objective, has_swap = self.method.objective, [i for i, step in enumerate(steps) if step.swapped]
         frozen = self._reference_nlls(steps) if self.lam and objective == "floor" else None
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), self._balancing() as balance:
             nll, nll_swapped = mean_nlls(model, steps)
-        loss = (nll * lengths).sum() / tokens
+        passes = 1 if num_items_in_batch is None else self.current_gradient_accumulation_steps
+        loss = (nll * lengths).sum() / tokens + self.router_aux_loss_coef * sum(balance[-1:]) / passes
         if not self.lam:
             return loss
 
@@ -258,6 +262,29 @@ class FloorSFTTrainer(SFTTrainer):
             metrics[objective].append(total / swapped)
             metrics["active"].append(active / swapped)
         return loss + self.lam * terms.sum() / swaps
+
+    @contextmanager
+    def _balancing(self) -> Iterator[list[Tensor]]:
+        """For a mixture of experts, TRL's auxiliary loss of each pass. A token that steps share counts once."""
+        losses: list[Any] = []
+        backbone, config = causal_model(self.model).base_model, self.model.config.get_text_config()
+
+        def ask(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            return args, kwargs | {"output_router_logits": True} if self.aux_loss_enabled else kwargs
+
+        def keep(_: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+            logits = output.get("router_logits")
+            if logits:
+                is_token = kwargs["input_ids"].flip(1).cumsum(1).flip(1) > 0  # rows are padded with zeros
+                experts = logits[0].shape[-1], config.num_experts_per_tok
+                losses.append(load_balancing_loss_func(logits, *experts, is_token))
+
+        asking = backbone.register_forward_pre_hook(ask, with_kwargs=True)
+        with asking, backbone.register_forward_hook(keep, with_kwargs=True):
+            yield losses
+        if losses:
+            logged = self.accelerator.reduce(losses[-1].detach(), "mean").item()
+            self._metrics["train" if self.model.training else "eval"]["aux_loss"].append(logged)
 
     @torch.no_grad()
     def _reference_nlls(self, steps: list[Example]) -> tuple[Tensor, Tensor]:
@@ -277,9 +304,7 @@ class Swapped(NamedTuple):
 def swap_in_tokens(tokenizer: Any, tokens: list[int], task: str, replacement: str) -> list[int] | None:
     """The swap on tokens that come without their messages. None if their text does not give them back."""
     text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-    swapped = substitute(text, task, replacement)
-    if (escaped := json.dumps(task, ensure_ascii=False)[1:-1]) != task:  # some templates write a result as JSON
-        swapped = substitute(swapped, escaped, json.dumps(replacement, ensure_ascii=False)[1:-1])
+    swapped = swap_text(text, task, replacement)
     if swapped == text:
         return tokens
     same, encoded = tokenizer([text, swapped], add_special_tokens=False).input_ids

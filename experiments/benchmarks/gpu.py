@@ -44,7 +44,6 @@ from tpnll.cli import UserError, flag, launch
 from tpnll.kernels import shared_prefix
 from tpnll.parallel import Model
 from tpnll.tokens import Example, Source
-from tpnll.train_grpo import Sampler
 
 FLEX = shared_prefix.FLEX  # as TPNLL_FLEX has it
 
@@ -137,8 +136,7 @@ def decoding(settings: Settings, source: Source) -> None:
     contenders: dict[str, Callable[[], None]] = {
         "tpnll": partial(ours, plain),
         "The same with cuDNN's attention": partial(ours, plain, cudnn=True),
-        "With a merged adapter": partial(ours, Sampler(adapted).refreshed()),
-        "With an adapter that is not merged": partial(ours, adapted.network),
+        "With an adapter": partial(ours, adapted.network),
         "One batched `generate`": generate,
     }
     race(contenders, min(settings.repeats, 3))

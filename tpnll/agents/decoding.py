@@ -49,8 +49,16 @@ def continuation(text: str, sources: Sequence[str]) -> list[int]:
 class Decoder:
     """Each slot holds one sequence, such as an episode. Make a new decoder when the weights change."""
 
-    def __init__(self, model: Any, slots: int, stop_tokens: Collection[int], temperature: float = 0.0) -> None:
+    def __init__(
+        self,
+        model: Any,
+        slots: int,
+        stop_tokens: Collection[int],
+        temperature: float = 0.0,
+        trained_in: str | None = None,
+    ) -> None:
         self.model, self.stop_tokens, self.temperature = causal_model(model), stop_tokens, temperature
+        self.trained_in = trained_in
         self.held: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
         self.cache: dict[tuple[int, int], Tensor] = {}  # (layer, key or value) → [slots, Hkv, capacity, d]
         self.own_caches: dict[int, dict[str, Cache]] = {}  # for models that take no layouts
@@ -65,7 +73,7 @@ class Decoder:
         texts = {slot: spelled(request.prompt) for slot, request in requests.items()}
         going, fresh = sorted(requests), True
         self.needed = max([self.needed, *(len(request.prompt) for request in requests.values())])
-        with autocast():
+        with autocast(self.trained_in):
             while len(going) > leave:
                 guesses = {slot: self._guess(texts[slot], requests[slot], replies[slot]) for slot in going}
                 sequences = {slot: requests[slot].prompt + replies[slot] + guesses[slot] for slot in going}

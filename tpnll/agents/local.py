@@ -33,7 +33,7 @@ CERTAIN = 0.6  # an NLL; below log 2 by more than rounding
 
 def load_frozen(source: Source) -> Any:
     """The model on this rank's device, for generating and scoring."""
-    model = models.load(source, torch.bfloat16 if has_bf16() else torch.float32)
+    model = models.load(source, torch.bfloat16 if has_bf16(source.precision) else torch.float32)
     models.speed_up(model)
     return model.requires_grad_(False).to(ranks.device())
 
@@ -47,6 +47,7 @@ class LocalAgent(Agent):
         """Its weights are loaded on first use, unless it is given the `model`. It plays `slots` episodes at once."""
         self.source, self.style, self.template = source, source.style, source.template
         self.parser, self._model, self.slots = ReplyParser(source.template), model, slots
+        self.trained_in = source.precision if model is None else None  # a given model is training here
         self.decoder: Decoder | None = None
 
     @cached_property
@@ -54,7 +55,8 @@ class LocalAgent(Agent):
         prompting = [self.template.tokenizer.chat_template, self.style.template_kwargs, self.style.reply_limit]
         if self.template.chat.has_own_tags or self.parser.opens_thought or not self.parser.writes_json_calls:
             prompting.append("parsed")  # an answer that was stored as raw text would be misread
-        return digest([FORMAT, models.fingerprint(self.source), prompting, (ranks.device().type, has_bf16())])
+        arithmetic = ranks.device().type, has_bf16(self.trained_in)
+        return digest([FORMAT, models.fingerprint(self.source), prompting, arithmetic])
 
     @property
     def model(self) -> Any:
@@ -76,8 +78,9 @@ class LocalAgent(Agent):
         if any(question.completes for question in questions):
             yield from self._complete(questions)
             return
-        if any(question.step.tools and question.writes for question in questions):
-            self.parser.check_reading()  # before any weights are loaded
+        for question in questions:
+            if question.step.tools and question.writes:
+                self.parser.reader(question.step.tools)  # any refusal comes before the weights are loaded
         fitting = []
         for question in questions:
             prompt = self.template.prompt(question.step.prompt, question.step.tools)
@@ -92,12 +95,12 @@ class LocalAgent(Agent):
             return
         longest = max((len(prompt) for _, prompt in fitting), default=0) + self.style.reply_limit
         slots = max(1, min(SLOTS, CACHED_TOKENS // longest, len(fitting)))
-        decoder = Decoder(self.model, slots, self.template.stop_tokens)
+        decoder = Decoder(self.model, slots, self.template.stop_tokens, 0.0, self.trained_in)
         waiting, batch, answers = deque(fitting), dict[int, tuple[Question, list[int]]](), dict[int, Answer]()
         while waiting or batch:
             new = {slot: waiting.popleft() for slot in range(slots) if slot not in batch and waiting}
             batch, answers = batch | new, answers | {slot: {} for slot in new}
-            with torch.no_grad(), autocast():
+            with torch.no_grad(), autocast(self.trained_in):
                 self._score(decoder, new, answers)
                 self._write(decoder, batch, answers, leave=slots // 2 if waiting else 0)
             for slot in [slot for slot, (q, _) in batch.items() if "content" in answers[slot] or not q.writes]:
@@ -121,7 +124,7 @@ class LocalAgent(Agent):
         if not waiting:
             return
         slots = max(1, min(SLOTS, CACHED_TOKENS // max(len(one.prompt) + one.limit for one in requests.values())))
-        decoder = Decoder(self.model, slots, self._line_ends, questions[0].temperature)
+        decoder = Decoder(self.model, slots, self._line_ends, questions[0].temperature, self.trained_in)
         for start in range(0, len(waiting), slots):
             batch = waiting[start : start + slots]
             lines = decoder.generate({slot: requests[question.key] for slot, question in enumerate(batch)})
@@ -131,7 +134,7 @@ class LocalAgent(Agent):
 
     def _play(self, fitting: list[tuple[Question, list[int]]]) -> Iterator[tuple[Question, Answer]]:
         """Each turn's prompt is rendered afresh, and the decoder keeps whatever its tokens still agree with."""
-        self.decoder = self.decoder or Decoder(self.model, self.slots, self.template.stop_tokens)
+        self.decoder = self.decoder or Decoder(self.model, self.slots, self.template.stop_tokens, 0.0, self.trained_in)
         batch = {question.slot or 0: (question, prompt) for question, prompt in fitting}
         answers = {slot: Answer() for slot in batch}
         self._write(self.decoder, batch, answers, leave=0)
