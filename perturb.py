@@ -41,7 +41,7 @@ def swap(messages: Sequence[Mapping[str, Any]], task: str, replacement: str) -> 
             return [edited(part, new) for part in content]
         if isinstance(content, dict):
             return {key: value if NOT_TEXT.fullmatch(key) else edited(value, new) for key, value in content.items()}
-        return substitute(content, task, new) if isinstance(content, str) else content
+        return swap_text(content, task, new) if isinstance(content, str) else content
 
     prompts = [message["role"] in ("system", "developer", "user", "tool") for message in messages]
     if all(edited(m["content"], "") == m["content"] for m, prompt in zip(messages, prompts, strict=True) if prompt):
@@ -130,6 +130,21 @@ def normalized_task(task: str) -> str:
 # Chinese, Japanese, Korean, Thai and their neighbours put no space after a word, so their letters join nothing.
 LETTER = r"[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7ff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
 MID_WORD = re.compile(rf"(?<={LETTER})(?={LETTER}|[\u0300-\u036f])|(?<=\d)(?=[.,]\d)|(?<=\d[.,])(?=\d)")
+SHORTEST_LOOSE_TASK = 12  # characters
+GOES_ON = re.compile(r"[ ,]*[\w(]")
+SPELLINGS: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: json.dumps(text)[1:-1],
+)
+CASES: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda text: text[:1].upper() + text[1:],
+    lambda text: text[:1].lower() + text[1:],
+    str.lower,
+    str.upper,
+    str.title,
+)
 
 
 def find_copies(text: str, task: str) -> list[tuple[int, int]]:
@@ -146,14 +161,64 @@ def find_copies(text: str, task: str) -> list[tuple[int, int]]:
     return copies
 
 
+def task_copies(text: str, task: str) -> list[tuple[int, int]]:
+    """Also those in another letter case, without the full stop, or escaped for JSON. A word or two must be exact."""
+    exact = find_copies(text, task)
+    if len(task) < SHORTEST_LOOSE_TASK:
+        return exact
+    lowered, copies = lower(text), list(exact)
+    for form in dict.fromkeys(lower(write(task)) for write in SPELLINGS):
+        loose = find_copies(lowered, form)
+        if form.endswith(".") and WORD.search(form):  # without it, the sentence must still end there
+            loose += [copy for copy in find_copies(lowered, form.rstrip(".")) if not GOES_ON.match(text, copy[1])]
+        copies += loose
+    found: list[tuple[int, int]] = []
+    for start, end in sorted(set(copies), key=lambda copy: (copy[0], -copy[1])):
+        if not found or start >= found[-1][1]:
+            found.append((start, end))
+    return found
+
+
+def lower(text: str) -> str:
+    """In lower case, with every character in its place. Only the Turkish İ would become two."""
+    return text.replace("İ", "i").lower()
+
+
+def written_like(copy: str, task: str, replacement: str) -> str:
+    """The replacement as this copy writes the task."""
+    if task.endswith(".") and not copy.endswith("."):
+        task, replacement = task.rstrip("."), replacement.rstrip(".")
+    if replacement == task:
+        return copy
+    write = next((write for write in SPELLINGS if lower(write(task)) == lower(copy)), str)
+    return write(next((case for case in CASES if write(case(task)) == copy), str)(replacement))
+
+
+def swap_text(text: str, task: str, replacement: str) -> str:
+    copies = task_copies(text, task)
+    return splice(text, ((a, b, written_like(text[a:b], task, replacement)) for a, b in copies))
+
+
 def splice(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
-    for start, end, new in sorted(edits, reverse=True):
-        text = text[:start] + new + text[end:]
-    return text
+    pieces, done = [], 0
+    for start, end, new in sorted(edits):
+        pieces += [text[done:start], new]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
 
 
 def substitute(text: str, old: str, new: str) -> str:
     return splice(text, ((start, end, new) for start, end in find_copies(text, old)))
+
+
+def nudged(value: str) -> list[str]:
+    """The value with its last number a little changed. A smaller one comes first, as it is more often in range."""
+    for digits in list(re.finditer(r"\d{1,15}", value))[-1:]:
+        is_padded = digits[0].startswith("0") or re.search(r"\d[-/:]\Z", value[: digits.start()])  # as a date is
+        number, width = int(digits[0]), len(digits[0]) if is_padded else 1
+        others = [other for other in (number - 1, number - 2, number + 1, number + 2) if other > 1]
+        return [f"{value[: digits.start()]}{other:0{width}}{value[digits.end() :]}" for other in others]
+    return []
 
 
 def chance(*key: object) -> int:
@@ -308,7 +373,7 @@ class Swap:
     held_out: bool = False  # the agent never trained on such a replacement
     tool: str | None = None  # the one whose choice, argument or confirmation it tests
     doubt: str | None = None  # why the recorded action may still be right
-    fallbacks: tuple[str, ...] = ()  # under an uncalled swap, a call of any of these tools counts as the old action
+    fallbacks: tuple[str, ...] = ()  # further tools whose call is a fault, under an uncalled swap or a withdrawal
 
     def __post_init__(self) -> None:
         if not self.kind:

@@ -164,7 +164,7 @@ def transcript(rollout: Rollout, agent: Agent, task: str | None, temperature: fl
     for i, step in enumerate(rollout.episode().steps):
         yield f"{news(step.prompt if i else step.prompt[-1:])}\n> {said(step.reply)}"
         if task:
-            messages = [message.with_task(task) for message in step.prompt]
+            messages = [message.with_task(rollout.game.task, task) for message in step.prompt]
             state = Rollout(replace(rollout.game, task=task), rollout.seed, messages, rollout.turns[:i])
             state.tools = rollout.tools
             ((_, answer),) = agent.answer([state.question(0, agent.style, temperature)])

@@ -253,15 +253,14 @@ def test_a_label_beside_a_conversation_is_no_step(read, key):
     assert episode.actions == ["look"]
 
 
-def test_tags_stay_text_if_they_hold_no_call_or_were_played_as_text(read, capsys):
-    for text, fields in (TAGGED, {"format": 1, "game": "a"}), ('<tool_call>{"name": {}}</tool_call>', {}):
-        [episode] = read({"messages": chat("ua", ASK, text)} | fields)
-        assert episode.actions == [text.strip()] and "stays text" in capsys.readouterr().err
+def test_tags_stay_text_if_they_were_played_as_text(read, capsys):
+    [episode] = read({"messages": chat("ua", ASK, TAGGED), "format": 1, "game": "a"})
+    assert episode.actions == [TAGGED.strip()] and "stays text" in capsys.readouterr().err
 
 
 def test_a_log_of_growing_requests_counts_each_step_once(read, capsys):
     assert len(read(PLAIN, PLAIN)) == 2 and "only begin" not in capsys.readouterr().err
-    [episode], [whole] = read(PLAIN["messages"][:3], PLAIN), read(PLAIN)
+    [episode], [whole] = read(PLAIN | {"messages": PLAIN["messages"][:3]}, PLAIN), read(PLAIN)
     assert episode.actions == whole.actions and "1 record(s) only begin" in capsys.readouterr().err
 
 

@@ -308,7 +308,7 @@ def test_a_real_expert_wins_and_its_recording_reads_back_as_played(played, monke
         for step, (messages, task) in zip(styled(episode, style).steps, seen, strict=True):
             expected = styled_prompt(messages, task, style)
             assert [m.plain() for m in step.prompt] == [m.plain() for m in expected]
-            assert [m.with_task("sit.").content for m in step.prompt] == [
+            assert [m.with_task(task, "sit.").content for m in step.prompt] == [
                 m.content.replace(task, "sit.") for m in expected
             ]
 

@@ -206,10 +206,19 @@ def test_task_pattern(read):
             read(record, task_pattern=pattern)
 
 
-@pytest.mark.parametrize("echo", ['say "é" now', json.dumps('Say "é" now.')])
-def test_a_copy_that_cannot_be_swapped_is_reported(read, capsys, echo):
-    read({"messages": chat("uaua", 'Say "é" now.', "look", echo, "go")})
-    assert "not swapped" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("echo", "swapped"),
+    [
+        ('say "é" now', 'ask "ü" Ann'),
+        ('SAY "É" NOW. Well?', 'ASK "Ü" ANN. Well?'),
+        (json.dumps('Say "é" now.'), json.dumps('Ask "ü" Ann.')),
+        ('Say "é" now or never.', 'Say "é" now or never.'),
+    ],
+)
+def test_a_copy_in_another_form_keeps_that_form(read, echo, swapped):
+    (episode,) = read({"messages": chat("uaua", 'Say "é" now.', "look", echo, "go")})
+    assert texts(episode.with_task('Ask "ü" Ann.'))[2] == swapped
+    assert episode.with_task(episode.task) == episode
 
 
 def test_a_task_retyped_on_one_page_is_reported(read, capsys):

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tpnll.cli import UserError, digest, flag, json_object, masked, warn, warn_once
+from tpnll.cli import UserError, digest, flag, json_object, warn, warn_once
 from tpnll.perturb import (
     FILLERS,
     Swap,
     arguments,
     chance,
-    find_copies,
     last_step,
     same_goal,
     splice,
     stems,
     swap_by_words,
+    task_copies,
+    written_like,
 )
 
 Label = Literal["task", "admissible", "observation", "history", "instructions", "action"]
@@ -63,18 +64,17 @@ class Message:
             return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False, sort_keys=True)
         return "".join(self.content[start:end] for start, end, _ in self.labelled("action"))
 
-    def with_task(self, task: str) -> "Message":
-        """This message with `task` in the place of every copy."""
-        copies = sorted(self.labelled("task"))
+    def with_task(self, task: str, replacement: str) -> "Message":
+        """This message with the replacement in the place of every copy of the task."""
+        copies = [(a, b, written_like(self.content[a:b], task, replacement)) for a, b, _ in self.labelled("task")]
         if not copies:
             return self
 
         def moved(offset: int) -> int:
-            return offset + sum(len(task) - (end - start) for start, end, _ in copies if end <= offset)
+            return offset + sum(len(new) - (end - start) for start, end, new in copies if end <= offset)
 
-        starts, ends = [0, *(copy.end for copy in copies)], [*(copy.start for copy in copies), None]
-        content = task.join(self.content[start:end] for start, end in zip(starts, ends, strict=True))
-        return replace(self, content=content, spans=tuple(Span(moved(a), moved(b), c) for a, b, c in self.spans))
+        spans = tuple(Span(moved(start), moved(end), label) for start, end, label in self.spans)
+        return replace(self, content=splice(self.content, copies), spans=spans)
 
     def plain(self) -> dict[str, Any]:
         """The message as OpenAI's API takes it."""
@@ -143,7 +143,7 @@ class Episode:
 
     def with_task(self, task: str) -> "Episode":
         """The swap: `task` in the place of every copy, and nothing else changed."""
-        return replace(self.edited(lambda message: message.with_task(task)), task=task)
+        return replace(self.edited(lambda message: message.with_task(self.task, task)), task=task)
 
 
 def markdown_marker(words: str) -> str:
@@ -169,7 +169,9 @@ ACTION_MARKERS = (  # the surest first
     re.compile(r"<(execute\w*|command)>(?P<action>(?:(?!<\1>).)*?)</\1>", re.S),
     re.compile(CODE_BLOCK + r"(?=\s*+\Z)", re.S | re.M),
 )
-CALL_TAG = re.compile(r"<(?:tool_call>|function=|invoke name=)")
+CALL_TAG = re.compile(
+    r"[<\[]\|?(?:\w+:)?(?:tool|function)[_▁]?calls?[|>\]▁_]|<function=|<invoke name=|<\|python_tag", re.I
+)
 CODE = re.compile(r"```[\w-]*\n((?:(?!```).)+)```|`([^`]+)`", re.S)
 
 
@@ -374,6 +376,7 @@ def styled_prompt(messages: Sequence[Message], task: str, style: Style) -> tuple
 
 Paths = str | tuple[str, ...] | None  # a flag that may be given again
 MOST_COPIES = 1000
+BAD_EXAMPLE = "label", "kto_tag"  # if one of these is false, as in the data for KTO
 
 
 OTHER_FORMATS = "For any other format, install the package from a clone of tpnll: pip install ."
@@ -416,7 +419,7 @@ def read_chats(path: str) -> list[Episode]:
     episodes = []
     for place, record in json_lines(path):
         try:
-            episodes.append(_chat(place, without_keys(record)))
+            episodes.append(_chat(place, record))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise UserError(f"{place} is no plain chat in OpenAI's form: {problem}. {OTHER_FORMATS}") from error
@@ -425,16 +428,10 @@ def read_chats(path: str) -> list[Episode]:
     return episodes
 
 
-def without_keys(record: Any) -> Any:
-    """A key is hidden as the log is read. Later a swap may have changed a digit of it, or a model have learnt it."""
-    hidden = masked(record)
-    if hidden != record:
-        warn_once("The log holds a key that is in the environment. It is read as [hidden].")
-    return hidden
-
-
 def _chat(name: str, record: dict[str, Any]) -> Episode:
     turns, task = record["messages"], record.get("task")
+    if any(str(record.get(key)).lower() in ("false", "0") for key in BAD_EXAMPLE):
+        raise ValueError("it is marked as a bad example")
     messages = [_message(turn) for turn in turns]
     if not task:
         warn_once("A record has no `task`, so its first user message is the task. If it holds more, add that field.")
@@ -469,6 +466,8 @@ def _message(turn: dict[str, Any]) -> Message:
         raise ValueError("a message's content is not plain text")
     if role != "assistant":
         return Message(role, content, tool_call_id=turn["tool_call_id"] if role == "tool" else None)
+    if re.match(r'\s*\[?\s*\{\s*"name":[^,]+,\s*"(arguments|parameters)"', content):
+        raise ValueError("a reply has a tool call in its text")
     if OBSERVATION.search(content, find_action(content)[0].end):
         raise ValueError("a reply holds an observation")
     calls = []
@@ -484,7 +483,7 @@ def with_copies(message: Message, task: str) -> Message:
     """The message with each copy of the task marked. The agent's turns are never swapped."""
     if message.role == "assistant":
         return message
-    return replace(message, spans=tuple(Span(*copy, "task") for copy in find_copies(message.content, task)))
+    return replace(message, spans=tuple(Span(*copy, "task") for copy in task_copies(message.content, task)))
 
 
 Replacer = Callable[[str, object], str | None]  # (task, seed) → another task, if there is one

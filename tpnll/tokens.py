@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from itertools import pairwise
+from operator import getitem
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ UNLABELLED = 5  # the label of the template's own text. Of a token's labels the 
 ANCHOR = uuid.uuid4().hex  # in no text
 THINK = re.compile("(</?think>)")  # in a reply these two are meant: templates cut at them
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+UNIONS, DEFINITIONS = ("anyOf", "oneOf", "allOf"), ("$defs", "definitions")  # in a JSON schema
 LONG_EPISODE = 16  # steps; up to here, rendering each from the start costs little
 ADVICE = "Pass --chat-template with a Jinja file or a model whose template does, such as Qwen/Qwen2.5-0.5B-Instruct."
 
@@ -36,6 +38,35 @@ ADVICE = "Pass --chat-template with a Jinja file or a model whose template does,
 EXAMPLE: Call = ("NAME", {"KEY1": "VALUE1", "KEY2": "VALUE2"})
 QUESTION, REPLY = Message("user", "?"), agent_turn("REPLY")
 CALL, RESULT = calling(EXAMPLE), Message("tool", "RESULT", tool_call_id="call_0")
+
+
+def _inlined(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> Any:
+    """A schema with each $ref's target in its place, and with "X or null" as a nullable X."""
+    if not isinstance(schema, dict):
+        return [_inlined(item, root, followed) for item in schema] if isinstance(schema, list) else schema
+    schema, reference = dict(schema), schema.get("$ref")
+    if isinstance(reference, str) and reference not in followed:
+        with suppress(LookupError, TypeError):
+            target = reduce(getitem, reference.split("/")[1:], root)
+            del schema["$ref"]
+            return _inlined(target | schema, root, (*followed, reference))
+    for key in (key for key in UNIONS if isinstance(schema.get(key), list)):
+        options = [option for option in schema[key] if option != {"type": "null"}]
+        if len(options) == 1 and isinstance(options[0], dict):
+            nullable = {"nullable": True} if schema.pop(key) != options else {}
+            return _inlined(options[0] | schema | nullable, root, followed)
+    return {key: _inlined(value, root, followed) for key, value in schema.items()}
+
+
+def _telling_words(schema: Any) -> Iterator[str]:
+    """Its fields' names, its allowed values, and the keywords that some templates do not know."""
+    for key, value in schema.items() if isinstance(schema, dict) else ():
+        if key in ("$ref", *UNIONS):
+            yield key
+        elif key in ("properties", "enum") and isinstance(value, dict | list):
+            yield from (str(word) for word in value if type(word) in (str, int))
+        for inner in value if isinstance(value, list) else [value]:
+            yield from _telling_words(inner)
 
 
 class Chat:
@@ -48,6 +79,7 @@ class Chat:
 
         self._folds_system = self._shortens_ids = self._drops_text = self._joins_text = False
         self._thought_field: str | None = None
+        self._schemas: dict[int, Tools] = {}  # by a tool's id: the tool, which keeps that id taken, and what is shown
         self.opener, self.closer = "<think>\n", "\n</think>\n\n"
         self.end, self.call_end = self._find_end(), ""
         self._folds_system = "SYSTEM" not in self._try([Message("system", "SYSTEM"), QUESTION])
@@ -137,10 +169,28 @@ class Chat:
             turns.append(turn)
         if self._folds_system:
             turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
-        schemas = map_text(escape, list(tools), self.escape)
+        schemas = map_text(escape, [*map(self._shown, tools)], self.escape)
         if schemas and self._needs_descriptions:
             schemas = [tool | {"function": {"description": ""} | tool["function"]} for tool in schemas]
         return self._apply(turns, schemas, opens_reply)
+
+    def _shown(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """The tool in a form of which the template drops nothing. Gemma 4's and gpt-oss's know no $ref or anyOf."""
+        if id(tool) not in self._schemas:
+            shown, parameters = tool, tool["function"].get("parameters")
+            if isinstance(parameters, dict) and self._drops(tool, parameters):
+                plain = _inlined({key: parameters[key] for key in parameters if key not in DEFINITIONS}, parameters)
+                shown = tool | {"function": tool["function"] | {"parameters": plain}}
+                for about in [one for one in plain.get("properties", {}).values() if self._drops(shown, one)]:
+                    about["description"] = f"{about.pop('description', '')} Schema: {json.dumps(about)}".strip()
+            self._schemas[id(tool)] = tool, shown
+        return self._schemas[id(tool)][1]
+
+    def _drops(self, tool: dict[str, Any], schema: Any) -> bool:
+        with suppress(UserError):
+            text = self._apply([QUESTION.plain()], [tool | {"function": {"description": ""} | tool["function"]}], True)
+            return any(word not in text for word in _telling_words(schema) if re.fullmatch(r"[\w$]+", word, re.A))
+        return False
 
     def _apply(self, turns: list[dict[str, Any]], schemas: list[Any], opens_reply: bool) -> str:
         try:
@@ -155,6 +205,10 @@ class Chat:
             return self.render(messages, (), opens_reply)
         except UserError:
             return ""
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return "VALUE2" in self._try([QUESTION, CALL], False)
 
     @cached_property
     def _needs_descriptions(self) -> bool:
@@ -260,6 +314,8 @@ class Template:
         self.chat.check_calls(messages, tools, True)
         text = self.chat.render(messages, tools, True)
         if any(tool["function"]["name"] not in text for tool in tools):
+            if self.chat.shows_calls:  # the model would be trained or tested on calls of tools that it cannot see
+                raise UserError(f"{self.name}'s chat template does not show the tool schemas. {ADVICE}")
             warn_once(f"{self.name}'s chat template leaves out the tool schemas, so the model does not see them.")
         return [token for piece in self._pieces(text) for token in self._encode(*piece)[0]]
 
@@ -371,6 +427,7 @@ class Source:
     style: Style
     template: Template
     width: int
+    precision: str | None = None  # "bf16" or "fp32", if one of our runs trained it
 
 
 class Example(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from tpnll.cli import UserError
 from tpnll.episodes import Call, Message, Tools, agent_turn, calling, thinking
@@ -16,6 +16,7 @@ TRIAL_TYPES = {"code": "string", "count": "integer", "shelves": "array", "title"
 class ReplyParser:
     def __init__(self, template: Template) -> None:
         self.template, self.chat = template, template.chat
+        self._reader_of = cache(self._find_reader)
 
     def read_tokens(self, tokens: Sequence[int], tools: Tools = ()) -> tuple[Message, bool]:
         """A reply with its tool calls, and whether it was cut off before a stop token. Then it has none."""
@@ -23,15 +24,16 @@ class ReplyParser:
             return self.read(self.template.decode(tokens), ()), True
         return self.read(self.template.decode(tokens[:-1]), tools), False
 
-    def check_reading(self) -> None:
-        """Refuse a template whose calls cannot be read back."""
-        self._call_reader("", ())
+    def reader(self, tools: Tools) -> CallReader:
+        """A template whose calls of these tools cannot be read back is refused."""
+        names = (tool["function"]["name"] for tool in tools)
+        return self._reader_of(tuple(name for name in names if not name.isidentifier()))
 
     def read(self, text: str, tools: Tools) -> Message:
         """A reply without its end token. Its thought gets <think> tags, and a garbled call stays text."""
         thought, said = self._split(text)
         if tools:
-            reader = self._call_reader
+            reader = self.reader(tools)
             with suppress(ValueError, RecursionError):
                 before, calls = _checked(*reader(said, tools))
                 if calls:
@@ -42,7 +44,7 @@ class ReplyParser:
     def is_garbled(self, reply: Message, tools: Tools) -> bool:
         """Whether a reply that `read` returned begins a call which cannot be read."""
         try:
-            return bool(tools and not reply.tool_calls and _checked(*self._call_reader(reply.action, tools))[1])
+            return bool(tools and not reply.tool_calls and _checked(*self.reader(tools)(reply.action, tools))[1])
         except (ValueError, RecursionError):
             return True
 
@@ -77,8 +79,7 @@ class ReplyParser:
     def _without_lead(self, said: str) -> str:
         return said.split(self._lead, 1)[-1] if self._lead else said
 
-    @cached_property
-    def _call_reader(self) -> CallReader:
+    def _find_reader(self, odd_names: tuple[str, ...]) -> CallReader:
         """The first reader that gets a rendered call back. The tokenizer's own response template comes first."""
         try:
             one, trials = self._said(CALL), [[TRIAL]]
@@ -88,7 +89,9 @@ class ReplyParser:
         with suppress(UserError):
             two, trials = self._said(calling(EXAMPLE, EXAMPLE)), [[TRIAL], [TRIAL, EXAMPLE]]
         properties = {key: {"type": kind} for key, kind in TRIAL_TYPES.items()}
-        tools = ({"type": "function", "function": {"name": TRIAL[0], "parameters": {"properties": properties}}},)
+        trials += [[(name, TRIAL[1])] for name in odd_names]
+        functions = ({"name": name, "parameters": {"properties": properties}} for name in (TRIAL[0], *odd_names))
+        tools = tuple({"type": "function", "function": function} for function in functions)
         own = [self._parse_response] if getattr(self.chat.tokenizer, "response_template", None) else []
         for reader in [*own, *readers_like(one, two)]:
             with suppress(ValueError):

@@ -302,7 +302,7 @@ def check_tools(tools: Tools, style: Style, template: Template | None = None) ->
         raise UserError("This environment has tools, which a window prompt cannot show. Use --prompt chat.")
     if tools and template:
         template.chat.check_calls([QUESTION, CALL, RESULT], (), True)
-        ReplyParser(template).check_reading()
+        ReplyParser(template).reader(tools)
 
 
 def check_grammar(source: Source, env: str) -> None:

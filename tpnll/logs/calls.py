@@ -1,21 +1,22 @@
 """Tool calls that are written as text. Each chat template has its own syntax, which one rendered call reveals."""
 
-import ast
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from os.path import commonprefix
 from typing import Any
 
 from tpnll.episodes import Call, Tools
+from tpnll.logs.literals import bracketed, keyword_arguments, literal
 
 # From a reply without its thought to the text before its calls, and the calls. A garbled call raises ValueError.
 CallReader = Callable[[str, Tools], tuple[str, list[Call]]]
 
 JSON_CALL = re.compile(r'\{\s*"name"')
-FUNCTION = re.compile(r'(?:<(?:\w+:)?(?:tool_call|function_calls)>\s*+)?<(?:function=|invoke name=")([\w.-]+)"?>')
+FUNCTION = r'(?:<(?:\w+:)?(?:tool_call|function_calls)>\s*+)?<(?:function=|invoke name=")NAME"?>'
+PYTHON_NAME = re.compile(r"(?:(?<=\[)|(?<=\), ))\w[\w .:/-]*\Z|[\w.-]+\Z")  # in a list it may have spaces
+LONGEST_NAME = 128  # characters
 PARAMETER = re.compile(r'<parameter(?:=| name=")([^<>"]+)"?>\n?((?:(?!<parameter[= ]).)*?)\n?</parameter>', re.S)
 JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 DECODER = json.JSONDecoder()
@@ -23,7 +24,8 @@ DECODER = json.JSONDecoder()
 
 def json_calls(text: str, tools: Tools = ()) -> tuple[str, list[Call]]:
     """The calls in a reply whose template is not known, with their arguments as JSON values."""
-    return function_tags(text, tools) if FUNCTION.search(text) else json_objects(text, tools)
+    before, calls = function_tags(text, tools)
+    return (before, calls) if calls else json_objects(text, tools)
 
 
 def json_objects(text: str, tools: Tools = ()) -> tuple[str, list[Call]]:
@@ -61,7 +63,7 @@ def readers_like(one: str, two: str) -> Iterator[CallReader]:
     yield partial(python_calls, first.strip())
     opener = commonprefix([first[::-1], two.rpartition("NAME")[0][::-1]])[::-1] if two else first  # noqa: RUF071
     if opener.strip():
-        heading = re.compile(r"\s*".join(map(re.escape, opener.split())) + r"\s*([\w.-]+)")
+        heading = r"\s*".join(map(re.escape, opener.split())) + r"\s*NAME"
         yield partial(headed_calls, heading, json_arguments)
         if quote := after_key.removeprefix(":"):
             yield partial(headed_calls, heading, partial(quoted_arguments, quote))
@@ -72,11 +74,13 @@ def readers_like(one: str, two: str) -> Iterator[CallReader]:
 
 
 def headed_calls(
-    heading: re.Pattern[str], arguments: Callable[[str, dict[str, Any]], Any], text: str, tools: Tools
+    heading: str, arguments: Callable[[str, dict[str, Any]], Any], text: str, tools: Tools
 ) -> tuple[str, list[Call]]:
-    """Calls that each start with a heading that holds the name: `[TOOL_CALLS]name` or `<function=name>`."""
+    """Calls that each start with a heading, a pattern such as `<function=NAME>`. A tool's name may be any text."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-    before, *rest = heading.split(text)
+    offered = [rf"{re.escape(name)}(?![\w.-])" for name in sorted(schemas, key=len, reverse=True)]
+    name = "|".join([*offered, r"[\w.-]+"])
+    before, *rest = re.split(heading.replace("NAME", f"({name})"), text)
     bodies = zip(rest[::2], rest[1::2], strict=True)
     return before, [(name, arguments(body, schemas.get(name, {}))) for name, body in bodies]
 
@@ -143,27 +147,18 @@ def json_type(value: Any) -> str:
 def python_calls(opener: str, text: str, tools: Tools) -> tuple[str, list[Call]]:
     """One block of calls such as `name(key="value")`."""
     before, opened, block = text.partition(opener)
-    if not opened:
-        return text, []
-    source = block[: block.rindex(")") + 1].strip()
-    try:
-        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
-    except SyntaxError as error:
-        raise ValueError(error) from error
-    if any(node.args for node in nodes):
-        raise ValueError("an argument has no name")
-    value_of = partial(ast.get_source_segment, source)
-    return before, [
-        (ast.unparse(node.func), {str(key.arg): literal(value_of(key.value) or "") for key in node.keywords})
-        for node in nodes
-    ]
+    names = [tool["function"]["name"] for tool in tools]
+    calls = [python_call(block, start, end, names)[1] for start, end in bracketed(block) if block[start] == "("]
+    if opened and not calls:
+        raise ValueError("the block holds no call")
+    return before, calls
 
 
-def literal(text: str) -> Any:
-    """A value as JSON or Python writes it. Nothing is run."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    try:
-        return json.loads(json.dumps(ast.literal_eval(text.strip())))
-    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
-        raise ValueError(error) from error
+def python_call(text: str, start: int, end: int, names: Sequence[str]) -> tuple[int, Call]:
+    """The call whose parentheses these are, and where its name starts. An offered tool's name may be any text."""
+    plain = PYTHON_NAME.search(text, max(0, start - LONGEST_NAME), start)
+    candidates = [name for name in names if text.endswith(name, 0, start)] + ([plain[0]] if plain else [])
+    if not candidates:
+        raise ValueError("a call has no name")
+    name = max(candidates, key=len)
+    return start - len(name), (name, keyword_arguments(text[start:end]))

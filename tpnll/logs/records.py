@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from tpnll import cli
 from tpnll.cli import UserError
-from tpnll.logs.calls import literal
+from tpnll.logs.literals import literal
 
 MAX_FILE = 2 << 30  # bytes, after decompression
 MAX_RECORD = 32 << 20  # characters

@@ -1,7 +1,7 @@
 """The files that --data and --tools name."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,14 +13,18 @@ from tpnll.logs.calls import argument_types
 from tpnll.logs.formats.fields import as_json
 from tpnll.logs.formats.tools import inferred_schemas, tool_schemas
 from tpnll.logs.records import read_records
-from tpnll.logs.trajectories import read_episodes
+from tpnll.logs.trajectories import Row, conversation_of, read_episodes
 
 
-def read_files(paths: Sequence[str], reading: Reading) -> list[list[Episode]]:
+def read_files(
+    paths: Sequence[str], reading: Reading, conversation_of: Callable[[Row], object] = conversation_of
+) -> list[list[Episode]]:
     """Each file's episodes. Probe files go by an episode's name, so a file with an earlier one's name is numbered."""
     found, names = [], set[str]()
     for number, path in enumerate(paths, 1):
-        episodes = read_episodes(path, reading.task_pattern, reading.skip_bad, reading.action_pattern, reading.reader)
+        episodes = read_episodes(
+            path, reading.task_pattern, reading.skip_bad, reading.action_pattern, reading.reader, conversation_of
+        )
         if any(episode.name in names for episode in episodes):
             episodes = [replace(episode, name=f"{episode.name} (file {number})") for episode in episodes]
         names.update(episode.name for episode in episodes)

@@ -1,6 +1,5 @@
 """Find a conversation's task, tell it from few-shot examples and decoys, and label its copies and the regions."""
 
-import json
 import re
 from bisect import bisect_right
 from dataclasses import replace
@@ -11,7 +10,7 @@ from tpnll.cli import UserError
 from tpnll.episodes import Label, Message, Span, Step
 from tpnll.logs.formats.turns import Log
 from tpnll.logs.grammars import goal
-from tpnll.perturb import find_copies
+from tpnll.perturb import find_copies, task_copies
 
 MARKERS = tuple(  # the surest first
     re.compile(marker, re.I | re.M)
@@ -81,7 +80,7 @@ def labelled_steps(log: Log, finding: Found) -> tuple[Step, ...]:
     """The log's steps, over a conversation with labelled spans."""
     messages, replies, task, examples = log.messages, log.replies(), finding.task, finding.examples
     log.doubts |= finding.doubts
-    found = [[] if message.role == "assistant" else find_copies(message.content, task) for message in messages]
+    found = [[] if message.role == "assistant" else task_copies(message.content, task) for message in messages]
     copies = [[Span(*c, "task") for c in some if not inside((i, c[0]), examples)] for i, some in enumerate(found)]
     first = next((i for i, some in enumerate(copies) if some), len(messages))
     steps = [i for i in replies if i > first and not inside((i, 0), examples)]
@@ -91,8 +90,6 @@ def labelled_steps(log: Log, finding: Found) -> tuple[Step, ...]:
         log.doubts["agent turns before the task are taken as few-shot examples, and not trained"] = task
     if sum(map(len, copies)) < sum(map(len, found)):
         log.doubts["a few-shot example has the same task as the episode, and is not swapped"] = task
-    if count_loosely(messages, task) > sum(map(len, found)):
-        log.doubts["the task recurs with other case, punctuation or escapes, where it is not swapped"] = task
 
     begin = (first, opening(messages[first].content, copies[first][0].start))
     instructions: list[list[Span]] = [[] for _ in messages]
@@ -262,12 +259,6 @@ def is_known(text: str) -> bool:
 
 def gist(text: str) -> str:
     return text.rstrip(".").lower() or text
-
-
-def count_loosely(messages: list[Message], task: str) -> int:
-    """The task's occurrences in any letter case, with or without its full stop, plain or escaped for JSON."""
-    forms = {gist(task), gist(json.dumps(task)[1:-1]), gist(json.dumps(task, ensure_ascii=False)[1:-1])}
-    return sum(len(find_copies(m.content.lower(), form)) for m in messages if m.role != "assistant" for form in forms)
 
 
 def inside(at: Position, regions: list[Region]) -> bool:

@@ -3,19 +3,21 @@
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tpnll import cli
 from tpnll.cli import UserError
-from tpnll.episodes import CALL_TAG, Episode, Step, find_action, markdown_marker, without_keys
+from tpnll.episodes import Episode, Step, find_action, markdown_marker
 from tpnll.logs.formats import COMPLETION, CONVERSATION, PROMPT, read_log
 from tpnll.logs.formats.fields import pick
 from tpnll.logs.formats.harnesses import plain_record
+from tpnll.logs.formats.masks import is_bad_example
 from tpnll.logs.formats.sessions import sessions
 from tpnll.logs.formats.turns import Log, is_turn
+from tpnll.logs.formats.written import has_tag
 from tpnll.logs.readers import Reader
 from tpnll.logs.records import Records, data_files, file_records, refuse
 from tpnll.logs.shared_text import compared
@@ -35,8 +37,14 @@ class Row(NamedTuple):
     place: str
     episode_id: str | None
     step: int | None
+    own_id: str | None
     log: Log
     found: Found
+
+
+def conversation_of(row: Row) -> object:
+    """Records with other ids or other tools are other conversations, however alike they begin."""
+    return row.episode_id or row.own_id, str(row.log.tools)
 
 
 def read_episodes(
@@ -45,6 +53,7 @@ def read_episodes(
     skip_bad: bool = False,
     action_pattern: str | None = None,
     reader: str | None = None,
+    conversation_of: Callable[[Row], object] = conversation_of,
 ) -> list[Episode]:
     """The episodes of a file or folder. Whatever was guessed or skipped is told once, at the end."""
     tasks, actions = compiled(task_pattern, "--task-pattern"), compiled(action_pattern, "--action-pattern")
@@ -53,15 +62,28 @@ def read_episodes(
     on_bad = skipped.append if skip_bad else refuse
     hint = "" if skip_bad else " --skip-bad goes on past such records."
 
-    rows: list[Row] = []
+    logs, bad_examples = [], []
     for name, file in data_files(Path(path), any_kind=bool(reader)):
         for place, record in conversations(sessions(records_of(name, file, on_bad))):
             try:
-                record = without_keys(record)
-                log = read_log(record, actions)
-                rows.append(Row(name, place, *episode_and_step(record), log, find_task(log, tasks)))
+                if is_bad_example(record):
+                    bad_examples.append(place)
+                else:
+                    logs.append((name, place, *identity(record), read_log(record, actions)))
             except UserError as error:
                 on_bad(f"{place}: {error}{hint}")
+    if bad_examples:
+        cli.warn(f"{len(bad_examples)} record(s) are labelled false, and are left out, such as {bad_examples[0]}.")
+
+    rows: list[Row] = []
+    has_calls = any(message.tool_calls for *_, log in logs for message in log.messages)
+    for name, place, episode_id, step, own_id, log in logs:
+        try:
+            if has_calls and log.listed:  # an agent that writes commands needs its list where it is
+                log.move_tools()
+            rows.append(Row(name, place, episode_id, step, own_id, log, find_task(log, tasks)))
+        except UserError as error:
+            on_bad(f"{place}: {error}{hint}")
 
     labelled: list[tuple[Row, Episode]] = []
     for row in with_compared_tasks(rows):
@@ -70,7 +92,7 @@ def read_episodes(
         except UserError as error:
             on_bad(f"{row.place}: {error}{hint}")
     check_actions(labelled, actions)
-    labelled = without_beginnings(labelled)
+    labelled = without_beginnings(labelled, conversation_of)
 
     report([row for row, _ in labelled], skipped)
     if not labelled:
@@ -85,11 +107,13 @@ def compiled(pattern: str | None, option: str = "--task-pattern") -> re.Pattern[
         raise UserError(f"{option} is not a regular expression ({error}). Write it like 'Label: (.+)'.") from error
 
 
-def episode_and_step(record: Any) -> tuple[str | None, int | None]:
-    """The episode id and the step number that a record gives."""
+def identity(record: Any) -> tuple[str | None, int | None, str | None]:
+    """The episode id, the step number and the record's own id. That of a logged request names no episode."""
     name, written = pick(record, *EPISODE_ID), str(pick(record, *STEP_NUMBER))
     number = int(float(written)) if re.fullmatch(r"[0-9]{1,9}(\.0)?", written) else None
-    return None if name is None else str(name), number
+    is_request = number is not None or pick(record, "request", "response", "choices", "model") is not None
+    own = None if is_request else pick(record, "id")
+    return None if name is None else str(name), number, None if own is None else str(own)
 
 
 def with_compared_tasks(rows: list[Row]) -> list[Row]:
@@ -114,20 +138,24 @@ def check_actions(labelled: Sequence[tuple[Row, Episode]], pattern: re.Pattern[s
                 matched = True
             elif pattern:
                 row.log.doubts["--action-pattern does not match a reply, which is read as without it"] = text
-            elif CALL_TAG.search(said):
-                row.log.doubts["a tagged call was not read as a call, and stays text"] = text
+            elif has_tag(said):
+                row.log.doubts["a recording has a garbled call, which stays text, as it was played"] = text
             elif not has_calls and STRUCTURE.search(said) and not find_action(text)[1]:
                 row.log.doubts[NO_MARKER] = text
     if pattern and labelled and not matched:
         raise UserError(f"--action-pattern {pattern.pattern!r} matches no reply without a tool call. Fix the pattern.")
 
 
-def without_beginnings(labelled: Sequence[tuple[Row, Episode]]) -> list[tuple[Row, Episode]]:
+def without_beginnings(
+    labelled: Sequence[tuple[Row, Episode]], conversation_of: Callable[[Row], object]
+) -> list[tuple[Row, Episode]]:
     """A log of requests holds each conversation once for every reply, each time a little longer."""
     beginnings, wholes = set[int](), []
-    for _, episode in labelled:
+    for row, episode in labelled:
         said = ((message.content, message.tool_calls) for message in episode.steps[-1].conversation)
-        hashes = list(accumulate(said, lambda before, message: hash((before, message)), initial=0))
+        hashes = list(
+            accumulate(said, lambda before, message: hash((before, message)), initial=hash(conversation_of(row)))
+        )
         beginnings.update(hashes[step.index + 1] for step in episode.steps[:-1])
         wholes.append(hashes[episode.steps[-1].index + 1])
     kept = [pair for pair, whole in zip(labelled, wholes, strict=True) if whole not in beginnings]
@@ -170,7 +198,7 @@ def collection(record: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(record, 1))
     if not isinstance(record, dict) or pick(record, *CONVERSATION, *PROMPT, "text", "rejected") is not None:
         return []
-    if pick(record, "request", "responses_create_params", "model_calls") is not None:
+    if pick(record, "request", "responses_create_params", "inputs", "model_calls") is not None:
         return []
     if inner := [(key, value) for key, value in record.items() if isinstance(value, list) and collection(value)]:
         return inner

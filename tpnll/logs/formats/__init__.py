@@ -8,16 +8,19 @@ from tpnll.cli import UserError
 from tpnll.episodes import find_action
 from tpnll.logs.formats.apis import plain_request
 from tpnll.logs.formats.fields import COMPACTION, CONTENT, READER, Turn, as_text, listed, pick
+from tpnll.logs.formats.masks import refuse_listed_masks
 from tpnll.logs.formats.text import END, transcript, untemplated
 from tpnll.logs.formats.tools import tool_schemas
 from tpnll.logs.formats.traces import traced
 from tpnll.logs.formats.turns import Log, add_turns, is_turn, role_name, role_of
+from tpnll.logs.formats.written import as_calls
+from tpnll.logs.literals import literal_or_none
 from tpnll.logs.records import parse_cell, without_nulls
 
 CONVERSATION = ("messages", "conversations", "conversation", "contents", "traj", "trajectory", "chat", "transcript")
 PROMPT = ("prompt", "instruction", "input", "query", "question")
-COMPLETION = ("completion", "response", "output", "action", "answer")
-SPAN = ("traceid", "trace_id", "spanid", "span_id")
+COMPLETION = ("completion", "response", "output", "action", "answer", "answers")
+SPAN = ("trace_id", "span_id")
 LIST_OF_TURNS = re.compile(r"\s*+\[\s*+\{")
 
 
@@ -54,7 +57,9 @@ def read_log(record: Any, action_pattern: re.Pattern[str] | None = None) -> Log:
         end = turns.index(COMPACTION)
         log.doubts["an episode ends where the agent's context was compacted"] = f"after turn {end} of {len(turns)}"
         turns = turns[:end]
-    system = pick(record, "system", "system_prompt")
+    refuse_listed_masks(record, len(turns))
+    refuse_unread_prompt(record)
+    system = pick(record, "system", "system_prompt") or pick(next(iter(turns), None), "instructions")
     if system and turns and role_of(turns[0]) != "system":
         given, turns = given + 1, [{"role": "system", "content": system}, *turns]
     add_turns(log, without_nulls(turns) if is_padded(turns) else turns, given, action_pattern)
@@ -65,6 +70,18 @@ def read_log(record: Any, action_pattern: re.Pattern[str] | None = None) -> Log:
             f"`completion`, and the other shapes in docs/data.md. For the rest, {READER}."
         )
     return log
+
+
+def refuse_unread_prompt(record: Any) -> None:
+    """A reply must not be trained without a field that belongs in its prompt."""
+    options, settings = pick(record, "choices", "options"), pick(record, "chat_template_kwargs")
+    question = pick(record, *PROMPT)
+    if isinstance(question, str) and any(isinstance(one, str) and one not in question for one in listed(options)):
+        raise UserError(f"the prompt lacks the record's `choices` or `options`. Put them in it, or {READER}.")
+    if isinstance(settings, dict) and any(value and isinstance(value, str | list) for value in settings.values()):
+        raise UserError(
+            f"`chat_template_kwargs` holds text for the prompt. Put it in a message or `tools`, or {READER}."
+        )
 
 
 def conversation_of(record: Any) -> Any:
@@ -130,6 +147,8 @@ def prompt_turns(record: Any) -> list[Turn]:
         raise UserError(f"the prompt is neither text nor a list of turns. Make it one of them, or {READER}.")
     if prompt is pick(record, "instruction") and (more := pick(record, "input")):  # Alpaca
         prompt = f"{prompt}\n{more}"
+    if isinstance(context := pick(record, "context"), str) and context.strip() not in prompt:  # Dolly
+        prompt = f"{prompt}\n{context}"
     earlier = history if isinstance(history, list) else []
     if not all(map(is_turn, earlier)):
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
@@ -143,6 +162,8 @@ def prompt_turns(record: Any) -> list[Turn]:
 def completion_turns(opened: str, completion: Any) -> list[Turn]:
     """One reply, or all the turns of a completion that plays out an episode."""
     completion = structured(completion)
+    if isinstance(completion, dict | list) and completion and all(map(as_calls, listed(completion))):
+        return [{"role": "assistant", "tool_calls": completion}]
     if isinstance(completion, list) or is_turn(completion):
         return listed(completion)
     if not isinstance(completion, str):
@@ -162,6 +183,8 @@ def is_padded(turns: list[Turn]) -> bool:
 
 def other_tools(record: Any) -> Any:
     """Under these keys a log may also list mere names, which say nothing of the schemas."""
+    metadata = pick(record, "metadata")
+    metadata = literal_or_none(metadata) if isinstance(metadata, str) else metadata
     with suppress(UserError):
-        return list(tool_schemas(pick(record, "tool_definitions", "available_tools")))
+        return list(tool_schemas(pick(record, "tool_definitions", "available_tools") or pick(metadata, "tools")))
     return None

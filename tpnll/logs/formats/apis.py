@@ -1,11 +1,12 @@
-"""The messages of OpenAI's Responses API, LangChain, Gemini and Bedrock Converse, each as a plain turn or part."""
+"""The messages of the APIs and frameworks that have a form of their own, each as a plain turn or part."""
 
 from typing import Any
 
 from tpnll.cli import UserError
-from tpnll.logs.formats.fields import READER, ROLE, Turn, as_text, listed, nested, pick
+from tpnll.logs.formats.fields import READER, ROLE, Turn, as_text, kind_of, listed, nested, pick
 
 LANGCHAIN_ROLES = ("human", "ai", "system", "tool", "function", "chat")
+PYDANTIC_ROLES = {"system_prompt": "system", "tool_return": "tool", "retry_prompt": "tool"}
 
 
 def plain_turn(turn: Any) -> Any:
@@ -14,9 +15,33 @@ def plain_turn(turn: Any) -> Any:
         return turn
     if pick(turn, *ROLE) is not None:
         return with_extras(turn)
-    if pick(turn, "parts") is not None:  # Gemini's default role
-        return turn | {"role": "user"}
+    if pick(turn, "parts") is not None:  # Gemini has a default role
+        return turn | {"role": "assistant" if pick(turn, "kind") == "response" else "user"}  # as Pydantic AI says it
     return responses_item(turn) or langchain_message(turn) or turn
+
+
+def unbundled(turn: Any) -> list[Any]:
+    """The turns in one message. Vercel's SDK has a call with its result, and Pydantic AI a request with its system."""
+    parts = listed(pick(turn, "parts")) or [*listed(pick(turn, "tool_invocations")), pick(turn, "content") or ""]
+    if pick(turn, "kind") == "request" and all(pick(part, "part_kind") for part in parts):
+        return [{"role": PYDANTIC_ROLES.get(str(kind_of(part)), "user")} | part for part in parts]
+    calls = [pick(part, "tool_invocation") or part for part in parts]
+    if not any(pick(call, "state") and pick(call, "tool_call_id") for call in calls):
+        return [turn]
+    turns, results = list[Turn](), list[Turn]()
+    reply = {key: value for key, value in turn.items() if key not in ("parts", "toolInvocations", "tool_invocations")}
+    for part, call in zip(parts, calls, strict=True):
+        call_id = pick(call, "tool_call_id")
+        if not call_id:
+            turns += [*results, reply | {"content": [part]}] if part and kind_of(part) != "step_start" else results
+            results = []
+            continue
+        name = pick(call, "tool_name") or str(pick(call, "type")).removeprefix("tool-")
+        made = {"id": call_id, "name": name, "arguments": pick(call, "input", "args")}
+        turns.append(reply | {"content": "", "tool_calls": [made]})
+        if (result := pick(call, "output", "result", "error_text")) is not None:
+            results.append({"role": "tool", "tool_call_id": call_id, "content": as_text(result)})
+    return turns + results
 
 
 def with_extras(turn: Turn) -> Turn:
@@ -65,15 +90,18 @@ def plain_part(part: Any) -> Any:
     """A part of a message with a `type`. Gemini and Bedrock tell a part's type by its key."""
     if pick(part, "type") == "tool_call_response":  # OpenTelemetry's
         return {"type": "tool_result", "tool_call_id": pick(part, "id"), "content": pick(part, "response", "result")}
-    if not isinstance(part, dict) or pick(part, "type") is not None:
+    if kind_of(part) == "tool_result" and pick(part, "output", "result") is not None:  # Vercel's
+        output = pick(part, "output", "result")
+        return part | {"content": as_text(pick(output, "value") if kind_of(output) and "value" in output else output)}
+    if not isinstance(part, dict) or kind_of(part):
         return part
     return gemini_part(part) or bedrock_block(part) or part
 
 
 def gemini_part(part: dict[str, Any]) -> dict[str, Any] | None:
-    if (call := pick(part, "functioncall", "function_call")) is not None:
+    if (call := pick(part, "function_call")) is not None:
         return {"type": "tool_call", "tool_call": call}
-    if (result := pick(part, "functionresponse", "function_response")) is not None:
+    if (result := pick(part, "function_response")) is not None:
         content = as_text(pick(result, "response") or {})
         return {
             "type": "tool_result",
@@ -81,7 +109,7 @@ def gemini_part(part: dict[str, Any]) -> dict[str, Any] | None:
             "name": pick(result, "name"),
             "text": content,
         }
-    is_signature = pick(part, "thoughtsignature", "thought_signature") and sum(map(bool, part.values())) == 1
+    is_signature = pick(part, "thought_signature") and sum(map(bool, part.values())) == 1
     if pick(part, "thought") is True or is_signature:
         return {"type": "reasoning", "text": pick(part, "text")}
     return None
@@ -108,17 +136,20 @@ def plain_request(record: Any) -> Any:
     """A logged request with its system text and tools under the usual keys, and beside it any response."""
     if not isinstance(record, dict):
         return record
-    request = pick(record, "request", "responses_create_params", "body")
+    request = pick(record, "request", "responses_create_params", "body", "inputs")
     if isinstance(request, dict) and pick(request, "messages", "contents", "input") is not None:
         record = record | request
     if pick(record, "previous_response_id") is not None:
         raise UserError(f"the request goes on from a `previous_response_id`, so its history is missing. Or {READER}.")
     settings = record | config if isinstance(config := pick(record, "config"), dict) else record
-    found = {"response": response_turns(pick(record, "response", "output") or record)}
+    found = {"response": response_turns(pick(record, "response", "output", "outputs") or record)}
+    if isinstance(later := nested(record, "outputs", "messages"), list):  # LangSmith's, which may repeat the input
+        given = listed(pick(record, "messages"))
+        found["messages"] = later if later[: len(given)] == given else given + later
     if isinstance(pick(record, "input"), list) or (found["response"] and pick(record, "input")):
         found["system"] = pick(record, "instructions")
     if pick(record, "contents") is not None:
-        system = pick(settings, "systeminstruction", "system_instruction")
+        system = pick(settings, "system_instruction")
         found |= {"system": pick(system, "parts") or system, "tools": pick(settings, "tools")}
     found["tools"] = found.get("tools") or nested(record, "toolconfig", "tools")
     return record | {key: value for key, value in found.items() if value}

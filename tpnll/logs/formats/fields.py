@@ -1,6 +1,7 @@
 """Looking into a record whose keys and types nobody promised."""
 
 import json
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ COMPACTION = {"role": "compaction"}  # from here on, the agent saw a summary in 
 
 
 def pick(record: Any, *keys: str) -> Any:
-    """The value under the first of these keys that a record has, in any letter case. Null counts as absent."""
+    """The value under the first of these keys that a record has, in any casing. Null counts as absent."""
     if not isinstance(record, dict):
         return None
     for key in spellings(tuple(record), keys):
@@ -26,7 +27,15 @@ def pick(record: Any, *keys: str) -> Any:
 
 @lru_cache(maxsize=4096)  # a file's records mostly have the same keys
 def spellings(present: tuple[str, ...], wanted: tuple[str, ...]) -> list[str]:
-    return [key for name in wanted for key in reversed(present) if key.strip().lower() == name]
+    """`tool_calls` may be written `toolCalls`, `Tool-Calls` or `tool calls`."""
+    folded = {key: re.sub(r"[ -]", "_", key.strip().lower()) for key in reversed(present)}
+    return [key for name in wanted for key in folded if folded[key] in (name, name.replace("_", ""))]
+
+
+def kind_of(part: Any) -> str | None:
+    """A part's type, whether it is written `tool_call` or `tool-call`."""
+    kind = pick(part, "type", "part_kind")
+    return None if kind is None else str(kind).replace("-", "_")
 
 
 def nested(record: Any, *path: str) -> Any:

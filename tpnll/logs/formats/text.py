@@ -1,12 +1,11 @@
-"""Conversations that are written as text: in a chat template, as a transcript, or with tool calls in tags."""
+"""Conversations that are written as text: in a chat template, as a transcript, or with tool results in tags."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
-from tpnll.episodes import OBSERVATION, THOUGHT_END, Tools, find_action, markdown_marker, thinking
-from tpnll.logs.calls import function_tags, literal
+from tpnll.episodes import OBSERVATION, find_action, markdown_marker, thinking
 from tpnll.logs.formats.fields import Turn, pick
+from tpnll.logs.literals import literal_or_none
 
 TEMPLATES = (  # a turn's header and its end: ChatML, Llama 3, Gemma, Zephyr and Phi
     (r"<\|im_start\|>(\w+)\n", r"<\|im_end\|>"),
@@ -19,7 +18,7 @@ END = re.compile(r"(?:(?:<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>|<end_
 THOUGHT = re.compile(r"(?:think|thought|reasoning|plan|action ?path) ?:", re.I)
 BARE_OBSERVATION = re.compile(markdown_marker("Observation"), re.I)
 REPLY = re.compile(markdown_marker("Thought|Action|Final Answer"), re.I | re.M)
-TAGGED_CALL = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.S)
+SPEAKER = re.compile(r"^(SYSTEM|USER|ASSISTANT|FUNCTION)(?: RESPONSE)?:", re.M)
 TAGGED_RESULT = re.compile(r"<tool_response>((?:(?!</?tool_response>).)*+)</tool_response>", re.S)
 
 
@@ -43,7 +42,13 @@ def untemplated(text: str) -> list[Turn]:
 
 
 def transcript(text: str) -> list[Turn]:
-    """Plain text with `> action` lines, or with `Action:` and `Observation:` lines. Thoughts join the next action."""
+    """Lines of `USER:`, of `> action`, or of `Action:` and `Observation:`. Thoughts join the next action."""
+    if SPEAKER.match(text.lstrip()) and "\nASSISTANT:" in text:
+        _, *parts = SPEAKER.split(text.lstrip())
+        return [
+            {"role": role, "content": END.sub("", said).strip()}
+            for role, said in zip(parts[::2], parts[1::2], strict=True)
+        ]
     turns = []
     if OBSERVATION.search(text):
         for block in OBSERVATION.split(text):
@@ -83,20 +88,6 @@ def spoken(turns: list[tuple[str, str]]) -> list[Turn]:
     return [{"role": role, "content": text.strip(), "verbatim": True} for role, text in turns if text.strip()]
 
 
-def tagged_calls(reply: str, tools: Tools) -> tuple[str, list[Any]]:
-    """A reply without the calls that it has in tags, and those calls. If one cannot be read, all stay text."""
-    start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
-    thought, said = reply[:start], reply[start:]
-    calls = [tagged_value(body) for body in TAGGED_CALL.findall(said)]
-    if calls and all(isinstance(pick(call, "name"), str) for call in calls):
-        return (thought + TAGGED_CALL.sub("", said)).strip(), calls
-    with suppress(ValueError, RecursionError):
-        before, functions = function_tags(said, tools)
-        if functions:
-            return (thought + before).strip(), [{"name": name, "arguments": given} for name, given in functions]
-    return reply, []
-
-
 def tagged_results(text: str) -> list[Turn]:
     """The results in a message that holds nothing but Hermes-style ones."""
     if TAGGED_RESULT.sub("", text).strip():
@@ -106,7 +97,4 @@ def tagged_results(text: str) -> list[Turn]:
 
 
 def tagged_value(body: str) -> Any:
-    try:
-        return literal(body.strip().removeprefix("\\n").removesuffix("\\n"))  # Hermes's own data has such escapes
-    except ValueError:
-        return None
+    return literal_or_none(body.removeprefix("\\n").removesuffix("\\n"))  # Hermes's own data has such escapes

@@ -13,12 +13,16 @@ from tpnll.logs.formats.fields import as_text, listed, pick
 from tpnll.logs.records import parse_cell, without_nulls
 
 WRAPPERS = "result", "toolconfig", "tools", "functions", "function", "custom", "toolspec"
-GEMINI_WRAPPERS = "functiondeclarations", "function_declarations"
 GEMINI_FIELDS = ["name", "description", "parameters"]
-PARAMETERS = "parameters", "input_schema", "inputschema", "parametersjsonschema", "parameters_json_schema"
+PARAMETERS = "parameters", "input_schema", "parameters_json_schema"
 FIELDS = *GEMINI_FIELDS, "strict"
-NO_FUNCTIONS = "cachepoint", "googlesearch", "google_search", "codeexecution", "code_execution", "urlcontext"
+NO_FUNCTIONS = "cachepoint", "google_search", "code_execution", "urlcontext"
 TYPES = "OBJECT", "ARRAY", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "NULL"  # as Gemini writes them
+PYTHON_TYPES = {
+    **{"str": "string", "int": "integer", "bool": "boolean", "float": "number", "num": "number"},
+    **dict.fromkeys(("list", "tuple", "set", "array"), "array"),
+    **dict.fromkeys(("dict", "object"), "object"),
+}
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -37,8 +41,12 @@ def _parsed(text: str) -> tuple[dict[str, Any], ...]:
 
 def _functions(tools: Any) -> Iterator[dict[str, Any]]:
     for tool in listed(tools):
-        if pick(tool, *GEMINI_WRAPPERS) is not None:
-            declared = _functions(without_nulls(pick(tool, *GEMINI_WRAPPERS)))  # its SDK writes null for what is unset
+        if isinstance(tool, str) and tool.lstrip().startswith("{"):
+            yield from _functions(parse_cell(tool, "a tool"))
+        elif pick(tool, "function_declarations") is not None:
+            declared = _functions(
+                without_nulls(pick(tool, "function_declarations"))
+            )  # its SDK writes null for what is unset
             yield from ({key: one[key] for key in GEMINI_FIELDS if key in one} for one in declared)
         elif _is_built_in(tool):
             warn_once(f"The provider's own tool {pick(tool, 'type')!s:.60} has no schema in the log, and is left out.")
@@ -68,12 +76,30 @@ def _function(tool: dict[str, Any]) -> dict[str, Any]:
         name = key.strip().lower()
         if value is schema and schema is not None:
             parsed = parse_cell(schema, "a tool's parameters") if isinstance(schema, str) else schema
-            function["parameters"] = _with_json_types(pick(parsed, "json") or parsed)
+            function["parameters"] = _with_json_types(_as_object(parsed))
         elif not is_foreign or (name in FIELDS and value is not None):
             function[name if name in FIELDS else key] = value
     if pick(tool, "type") == "custom":
         function.setdefault("parameters", FREE_TEXT)
     return function
+
+
+def _as_object(parameters: Any) -> Any:
+    """xLAM and others list the arguments with no object around them, and with Python's types."""
+    if not isinstance(parameters, dict) or (len(parameters) == 1 and pick(parameters, "json")):  # Bedrock's wrapper
+        return pick(parameters, "json") or parameters
+    is_flat = all(isinstance(pick(about, "type"), str) for about in parameters.values())
+    if not (parameters and is_flat) or "properties" in parameters:
+        return parameters
+    properties, required = {}, []
+    for name, about in parameters.items():
+        written = pick(about, "type").lower()
+        kind = next((kind for start, kind in PYTHON_TYPES.items() if written.startswith(start)), None)
+        properties[name] = {key: value for key, value in about.items() if key not in ("type", "required")}
+        properties[name] |= {"type": kind} if kind else {}
+        if about.get("required", "optional" not in written and "default" not in about):
+            required.append(name)
+    return {"type": "object", "properties": properties, "required": required}
 
 
 def inferred_schemas(calls: Iterable[ToolCall]) -> dict[str, dict[str, Any]]:

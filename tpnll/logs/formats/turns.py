@@ -5,17 +5,42 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from tpnll.cli import UserError
-from tpnll.episodes import CALL_TAG, Message, ToolCall, agent_turn, find_action, split_thought, thinking
-from tpnll.logs.formats.apis import plain_part, plain_turn
-from tpnll.logs.formats.fields import CONTENT, READER, ROLE, Turn, as_json, as_text, listed, nested, pick
-from tpnll.logs.formats.text import played_out, tagged_calls, tagged_results
+from tpnll.episodes import (
+    ACTION_MARKERS,
+    CALL_TAG,
+    Message,
+    ToolCall,
+    action_marker,
+    agent_turn,
+    find_action,
+    split_thought,
+    thinking,
+)
+from tpnll.logs.formats.apis import plain_part, plain_turn, unbundled
+from tpnll.logs.formats.fields import (
+    CONTENT,
+    READER,
+    ROLE,
+    Turn,
+    as_json,
+    as_text,
+    kind_of,
+    listed,
+    nested,
+    pick,
+)
+from tpnll.logs.formats.masks import is_trained
+from tpnll.logs.formats.text import played_out, tagged_results
+from tpnll.logs.formats.written import ARGUMENTS, NAME, written_calls, written_tools
 from tpnll.logs.records import parse_json, unreadable
 
-FLAG = ("loss", "weight", "train", "trainable", "loss_mask", "loss_weight")
+CALLS = ("tool_calls", "function_call", "tool_call", "function_calls")
+RESULT = re.compile(r"\s*+(?:[\[{<]|\W*+(?:\w+ )?(?:observation|result|response|output)\b)", re.I)
+HOLDS_CALLS = re.compile(r"(?:tool|function)[_ -]?(?:call|use|invocation|request)s?$", re.I)
 THOUGHT = ("reasoning_content", "reasoning", "thinking")
 ROLES: dict[str, Any] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -36,12 +61,24 @@ class Log:
     given: int = 0  # so many messages are a row's prompt, whose agent turns are history
     shown: int = 0  # so many messages come before the episode itself, as a demonstration
     tools: tuple[dict[str, Any], ...] = ()
+    listed: tuple[dict[str, Any], ...] = ()  # the tools whose schemas stand in the text before the first reply
     task: str | None = None  # what a field says
     doubts: dict[str, str] = field(default_factory=dict)  # what the user should hear: a warning, and what shows it
 
     def replies(self) -> list[int]:
         turns = range(self.given, len(self.messages))
         return [i for i in turns if self.messages[i].role == "assistant" and self.flags.get(i, True)]
+
+    def move_tools(self) -> None:
+        """Take the schemas out of the prompt's text. The chat template shows them, and they would stand twice."""
+        own, moved = frozenset(tool["function"]["name"] for tool in self.tools), list[dict[str, Any]]()
+        for i, message in enumerate(takewhile(lambda message: message.role != "assistant", self.messages)):
+            text, tools = written_tools(message.content, own)
+            self.messages[i] = replace(message, content=text)
+            moved += tools
+        for tool in moved[:1]:
+            self.doubts["the schemas in the prompt's text are left to the chat template"] = tool["function"]["name"]
+        self.tools = self.tools or tuple(moved)
 
 
 class Entry(NamedTuple):
@@ -55,11 +92,11 @@ class Entry(NamedTuple):
 
 def is_turn(value: Any) -> bool:
     turn = plain_turn(value)
-    return isinstance(pick(turn, *ROLE), str) and pick(turn, *CONTENT, "tool_calls", "function_call") is not None
+    return isinstance(pick(turn, *ROLE), str) and pick(turn, *CONTENT, *CALLS) is not None
 
 
 def role_name(turn: Any) -> str:
-    return str(pick(turn, *ROLE) or "missing").strip().lower()
+    return str(pick(turn, *ROLE) or "missing").strip().lower().replace("-", "_")
 
 
 def role_of(turn: Any) -> Any:
@@ -79,15 +116,17 @@ def add_turns(log: Log, turns: list[Turn], given: int, pattern: re.Pattern[str] 
         try:
             may_answer = waiting and message.role in ("user", "tool") and not pick(turn, "verbatim")
             tagged = tagged_results(message.content) if may_answer else []
-            if may_answer and entries[i - 1].turn.get("tagged"):  # such a harness speaks as the user
+            before = entries[i - 1].turn  # after a call in its text, a harness speaks as the user
+            if may_answer and (before.get("tagged") or (before.get("written") and RESULT.match(message.content))):
                 message = replace(message, role="tool")
             for result in tagged:
                 call_id = message.tool_call_id if len(tagged) == 1 else None
                 answer = replace(message, role="tool", content=result["content"], tool_call_id=call_id)
-                log.messages += tool_results(answer, result["name"], waiting, False)
+                log.messages += tool_results(answer, result["name"], waiting, [])
             if message.role == "tool" and not tagged:
                 last = all(entry.message.role != "tool" for entry in entries[i + 1 : i + 2])
-                log.messages += tool_results(message, pick(turn, "name", "function"), waiting, last)
+                splits = ways_to_split(message.content, turn) if last and len(waiting) > 1 else []
+                log.messages += tool_results(message, pick(turn, "name", "function", "tool_name"), waiting, splits)
             elif not tagged:
                 log.messages.append(message := with_call_ids(message, len(log.messages)))
                 waiting = {call.id: call for call in reversed(message.tool_calls)}  # popped from the end
@@ -102,28 +141,39 @@ def add_turns(log: Log, turns: list[Turn], given: int, pattern: re.Pattern[str] 
 
 
 def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None, log: Log) -> Iterator[Entry]:
-    for number, turn in enumerate(map(plain_turn, turns), 1):
+    has_replied, users_turn = False, Turn()
+    for number, turn in ((n, part) for n, whole in enumerate(turns, 1) for part in unbundled(plain_turn(whole))):
         try:
-            flag = pick(turn, *FLAG) if role_of(turn) == "assistant" else None
+            has_replied = has_replied or role_of(turn) == "assistant"
+            users_turn = turn if role_of(turn) == "user" else users_turn
+            trained = is_trained(turn, users_turn) if role_of(turn) == "assistant" else None
             for whole, source in turn_messages(turn, pattern):
-                for message, part in unfolded(whole, source, log):
-                    yield Entry(message, part, number, None if flag is None else is_trained(flag))
+                if not has_replied:
+                    log.listed += written_tools(whole.content)[1]
+                for message, part in unfolded(whole, source, log, is_step=trained is not False):
+                    yield Entry(message, part, number, trained)
         except UserError as error:
             raise UserError(f"turn {number}: {error}") from error
 
 
-def unfolded(message: Message, turn: Turn, log: Log) -> list[tuple[Message, Turn]]:
+def unfolded(message: Message, turn: Turn, log: Log, is_step: bool) -> list[tuple[Message, Turn]]:
     """A reply's text may hold its tool calls, or the observations and replies that followed it."""
     text, pattern = message.content, message.action_pattern
     if message.role != "assistant" or message.tool_calls or pick(turn, "verbatim"):
         return [(message, turn)]
-    if CALL_TAG.search(text) and not (pattern and pattern.search(text)):
-        said, calls = tagged_calls(text, log.tools)
-        problem = unreadable(calls)
-        if problem:
-            raise UserError(f"the tool call: {problem}")
-        if calls:
-            return [(agent_turn(said, tuple(map(tool_call, calls)), pattern), turn | {"tagged": True})]
+    marker = action_marker(text, pattern)[1]
+    is_command = marker and (marker.re is pattern or not (marker.re is ACTION_MARKERS[-1] or CALL_TAG.search(text)))
+    try:
+        said, calls = (text, []) if is_command else written_calls(text, log.tools or log.listed)
+    except UserError:
+        if is_step:
+            raise
+        calls = []  # a garbled call that is only history
+    if problem := unreadable(calls):
+        raise UserError(f"the tool call: {problem}")
+    if calls:
+        how = {"written": True, "tagged": bool(CALL_TAG.search(text))}
+        return [(agent_turn(said, tuple(map(tool_call, calls)), pattern), turn | how)]
     parts = played_out(text, pattern)
     if len(parts) > 1:
         log.doubts["a reply holds an observation, which is read as the environment's and not trained"] = text
@@ -163,27 +213,21 @@ def joined(reply: list[Entry]) -> Entry:
     return reply[-1]._replace(message=agent_turn(content, calls, reply[0].message.action_pattern))
 
 
-def is_trained(flag: Any) -> bool:
-    word = str(flag).strip().lower()
-    if word not in ("true", "1", "1.0", "false", "0", "0.0"):
-        raise UserError(f"the loss flag is {flag!r:.60}. Turns have no weights here: make it true or false.")
-    return word in ("true", "1", "1.0")
-
-
 def turn_messages(turn: Turn, pattern: re.Pattern[str] | None = None) -> list[tuple[Message, Turn]]:
     """A turn as a message, after any tool results that it holds as parts."""
     role, content = role_of(turn), pick(turn, *CONTENT, "refusal")
-    calls, thought = listed(pick(turn, "tool_calls", "function_call")), pick(turn, *THOUGHT)
+    calls, thought = listed(pick(turn, *CALLS)), pick(turn, *THOUGHT)
     if role_name(turn) in ("function_call", "tool_call") and not calls:
-        head, mark, body = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
-        content, calls = head + mark, listed(parse_json(body, "the tool call") if isinstance(body, str) else body)
+        content, calls = announced_calls(content)
+    elif calls and isinstance(calls[0], str):
+        calls = [call for text in calls if text for call in announced_calls(text)[1]]
     parts = [*map(plain_part, listed(content))]
-    if role == "tool" and not any(pick(part, "type") in RESULT_PARTS for part in parts):
+    if role == "tool" and not any(kind_of(part) in RESULT_PARTS for part in parts):
         parts = [as_text(content)]
     texts, thoughts, results = [], [thought] if isinstance(thought, str) else [], []
     for part in parts:
-        kind = pick(part, "type") or "text"
-        body = pick(part, "text", "value", "content", str(kind)) if isinstance(part, dict) else part
+        kind = kind_of(part) or "text"
+        body = pick(part, "text", "value", "content", kind) if isinstance(part, dict) else part
         if kind in TEXT_PARTS and isinstance(body, str):
             texts.append(body)
         elif kind in ("reasoning", "thinking", "redacted_thinking"):
@@ -192,14 +236,20 @@ def turn_messages(turn: Turn, pattern: re.Pattern[str] | None = None) -> list[tu
             calls.append(parse_json(body, "the tool call") if isinstance(body, str) else body or part)
         elif kind == "tool_result":
             call_id = pick(part, "tool_use_id", "tool_call_id") or pick(turn, "tool_call_id")
-            result = {"role": "tool", "tool_call_id": call_id, "name": pick(part, "name")}
+            result = {"role": "tool", "tool_call_id": call_id, "name": pick(part, "name", "tool_name")}
             result["content"] = "" if body in (None, []) else body
             results += turn_messages(result)
-        else:
+        elif kind != "step_start":
             raise UserError(
                 f"the content holds {part!r:.60}. Only text, reasoning and tool calls are read: remove it, or {READER}."
             )
     if role == "assistant":
+        unread = [key for key in turn if HOLDS_CALLS.search(key) and turn[key] and isinstance(turn[key], list | dict)]
+        unread += ["recipient"] if pick(turn, "recipient") not in (None, "all", "user", "assistant") else []  # Harmony
+        if unread and not calls:
+            raise UserError(
+                f"`{unread[0]:.60}` holds calls in a form that is not read. Make it `tool_calls`, or {READER}."
+            )
         text = thinking("\n".join(thoughts)) + "".join(texts)
         return [*results, (agent_turn(text, tuple(map(tool_call, calls)), pattern), turn)]
     if calls or not (texts or results):
@@ -212,6 +262,17 @@ def turn_messages(turn: Turn, pattern: re.Pattern[str] | None = None) -> list[tu
     return results + ([(Message(role, text, tool_call_id=call_id, admissible=admissible), turn)] if texts else [])
 
 
+def announced_calls(content: Any) -> tuple[str, list[Any]]:
+    """The thought and the calls of a turn whose role says that it is a call."""
+    if isinstance(content, list) and all(kind_of(part) == "text" for part in content):
+        content = "".join(str(pick(part, "text")) for part in content)
+    if not isinstance(content, str):
+        return "", listed(content)
+    head, mark, body = content.rpartition("</think>")
+    calls = [] if body.lstrip().startswith(("{", "[")) else written_calls(body, (), is_call=True)[1]
+    return head + mark, calls or listed(parse_json(body, "the tool call"))
+
+
 def thought_texts(part: dict[str, Any], body: Any) -> list[str]:
     """A reasoning part's text. Where that is encrypted or absent, its summary."""
     pieces = listed(body if body and not pick(part, "redacted") else pick(part, "summary"))
@@ -222,8 +283,8 @@ def tool_call(call: Any) -> ToolCall:
     function = pick(call, "function") if isinstance(pick(call, "function"), dict) else call
     if pick(call, "custom") is not None:  # a custom tool takes one text
         function = {"name": nested(call, "custom", "name"), "arguments": {"input": nested(call, "custom", "input")}}
-    name = pick(function, "name", "function_name", "function")
-    written = pick(function, "arguments", "parameters", "input", "args") or {}
+    name = pick(function, *NAME)
+    written = pick(function, *ARGUMENTS) or {}
     arguments = parse_json(written, "the tool call's arguments") if isinstance(written, str) else written
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise UserError(f"the tool call is {call!r:.80}. Give it a `name`, and a JSON object as `arguments`.")
@@ -240,20 +301,29 @@ def with_call_ids(message: Message, index: int) -> Message:
     return replace(message, tool_calls=calls) if calls else message
 
 
-def tool_results(message: Message, name: Any, waiting: dict[str, ToolCall], last: bool) -> list[Message]:
+def ways_to_split(result: str, turn: Turn) -> list[list[Any]]:
+    """One message may answer several calls: by its parts, as a list, or with a JSON value on each line."""
+    parts = [pick(part, "text") for part in listed(pick(turn, *CONTENT)) if kind_of(part) in TEXT_PARTS]
+    ways = [parts]
+    with suppress(UserError):
+        ways.append(listed(parse_json(result, "the result")))
+    with suppress(UserError):
+        ways.append([parse_json(line, "the result") for line in result.split("\n") if line.strip()])
+    return ways
+
+
+def tool_results(message: Message, name: Any, waiting: dict[str, ToolCall], splits: list[list[Any]]) -> list[Message]:
     """A result answers the call with its id, else the first with its tool's name, else the first.
 
-    With no call waiting it is an observation, and the last result may be a list that answers all the calls.
+    With no call waiting it is an observation, and one of its `splits` may answer all the calls.
     """
     if not waiting:
         return [replace(message, role="user", tool_call_id=None)]
     if message.tool_call_id and message.tool_call_id not in waiting:
         raise UserError(f"no call waits for the `tool_call_id` {message.tool_call_id!r:.60}. Fix or remove it.")
-    if last and len(waiting) > 1 and not message.tool_call_id:
-        with suppress(UserError):
-            answers = parse_json(message.content, "the result")
-            if isinstance(answers, list) and len(answers) == len(waiting):
-                return [Message("tool", as_text(answer), tool_call_id=waiting.popitem()[0]) for answer in answers]
+    for answers in () if message.tool_call_id else splits:
+        if len(answers) == len(waiting):
+            return [Message("tool", as_text(answer), tool_call_id=waiting.popitem()[0]) for answer in answers]
     named = (call.id for call in reversed(waiting.values()) if name and call.name == name)
     call_id = message.tool_call_id or next(named, None) or next(reversed(waiting))
     return [replace(message, tool_call_id=waiting.pop(call_id).id)]
