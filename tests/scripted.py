@@ -112,10 +112,11 @@ def endpoint(reply, fault=lambda number, body, handler: False):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            path, _, query = self.path.partition("?")
             with lock:
-                requests.append(body | {"headers": dict(self.headers)})
+                requests.append(body | {"headers": dict(self.headers), "query": query})
                 number = len(requests)
-            if self.path != ("/v1/responses" if "input" in body else "/v1/chat/completions"):
+            if path != ("/v1/responses" if "input" in body else "/v1/chat/completions"):
                 self.send(404, {"error": {"message": "no such path"}})
             elif not fault(number, body, self):
                 self.complete(reply(body["messages"], body.get("tools", [])))

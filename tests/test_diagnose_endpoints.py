@@ -166,7 +166,7 @@ def test_a_wrong_key_or_url_stops_at_once(run, monkeypatch):
         url,
         requests,
     ):
-        with pytest.raises(UserError, match=r"(?s)Bad key \[hidden\].*OPENAI_API_KEY"):
+        with pytest.raises(UserError, match=r"(?s)Bad key \[hidden OPENAI_API_KEY\].*OPENAI_API_KEY"):
             run(url, kitchen_log())
         with pytest.raises(UserError, match="ends in /v1"):
             run(url.removesuffix("/v1"), kitchen_log())

@@ -25,7 +25,8 @@ LAYERS = [  # a part imports only from the lines after its own
     ["agents"],
     ["logs", "outputs", "intervals"],
     *([part] for part in ("parallel", "models", "runs", "tokens", "episodes", "ranks")),  # the core, from here on
-    ["cli", "perturb", "kernels"],
+    ["cli"],
+    ["perturb", "kernels"],
 ]
 LAYER = {part: i for i, parts in enumerate(LAYERS) for part in parts}
 PACKAGE = ROOT / "tpnll"

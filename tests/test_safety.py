@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 import scripted
+import torch
 from conftest import ROOT
-from jobs import Commands, before, launch, refused, send, succeed
+from jobs import Commands, before, launch, refused, send, succeed, weights
 from scripted import endpoint, kitchen_log, obeys, replays, travel_log
 from tiny import kitchen_records, write_records
 from transformers import PreTrainedTokenizerFast
@@ -186,21 +187,63 @@ def test_a_key_that_the_log_quotes_is_masked_everywhere():
     log = json.loads(json.dumps(travel_log()).replace("You are at", f"Use {KEY}. You are at").replace("week", KEY))
     write_records(Path("log.jsonl"), log)
     command, hook = "diagnose.py --data log.jsonl --model m --base-url", (set_variables, {"SHOP_API_KEY": KEY})
-    with endpoint(lambda messages, tools: replays(log)(messages, tools) | {"content": KEY}) as (url, requests):
+    with endpoint(lambda messages, tools: replays(log)(messages, tools) | {"content": KEY}) as (url, _):
         printed = succeed(f"{command} {url}", hook) + succeed(f"{command} {url} --dry-run", hook)
         for flag in "--probes diagnosis/probes.jsonl", "--baseline diagnosis":  # both still fit their log
             succeed(f"{command} {url} {flag} --out again", hook)
-    assert KEY not in json.dumps(requests) and report()["checkpoints"][0]["verdict"] == "ignores its task"
+    assert report()["checkpoints"][0]["verdict"] == "ignores its task"
     assert not any(KEY.encode() in content for content in [printed.encode(), *contents("diagnosis")])
     page = Path("diagnosis/report.html").read_text()
-    assert "Use [hidden]." in page and "quotes the log" in page and "a-real-key" not in page
+    assert "Use [hidden SHOP_API_KEY]." in page and "quotes the log" in page and "a-real-key" not in page
 
 
-def test_a_key_in_an_argument_is_not_written_with_one_digit_changed():
-    log = json.loads(json.dumps(travel_log()).replace("Ashford", KEY))
-    data, hook = write_records(Path("log.jsonl"), log), (set_variables, {"SHOP_API_KEY": KEY})
-    printed = succeed(f"perturb.py {data} --probes", hook)
-    assert "read as [hidden]" in printed and KEY[:-4] not in printed
+def secret_log(secret):
+    """The agent passes the secret on, and no other episode has a value to put in its place."""
+    tasks = [f"Open box {name} with {secret} now." for name in scripted.CITIES]
+    calls = [scripted.call("open", box=name, password=secret) for name in scripted.CITIES]
+    log = [[{"role": "user", "content": task}, call] for task, call in zip(tasks, calls, strict=True)]
+    source = """def reply(messages, tools):
+    _, _, box, _, password, _ = messages[0]["content"].split()[-6:]
+    return {"tool_calls": [{"function": {"name": "open", "arguments": dict(box=box, password=password)}}]}"""
+    return f"{agent(source)} --data {write_records(Path('log.jsonl'), log)} --verdict-only"
+
+
+@pytest.mark.parametrize(("name", "secret"), [("SHOP_API_KEY", KEY), ("DB_PASSWORD", "swordfish")])
+def test_a_secret_is_in_no_file_and_changes_no_verdict(name, secret):
+    command, hook = f"diagnose.py {secret_log(secret)} --gate", (set_variables, {name: secret})
+    succeed(f"{command} --out bare")
+    printed = succeed("perturb.py log.jsonl --probes", hook)
+    for out, flags in ("first", ""), ("probed", "--probes first/probes.jsonl"), ("again", "--baseline first"):
+        printed += succeed(f"{command} {flags} --out {out}", hook)
+        assert not any(secret[:-1].encode() in content for content in [printed.encode(), *contents(out)])
+        assert report(out)["checkpoints"][0]["by"] == report("bare")["checkpoints"][0]["by"]
+
+
+def test_a_headers_key_is_not_written_with_one_digit_changed():
+    flags = secret_log(KEY).partition(" --data")[2]
+    with endpoint(lambda *_: "Which?") as (url, _):
+        printed = succeed(f"diagnose.py --data {flags} --base-url {url} --model m --header X-Key:{KEY}")
+    assert not any(KEY[:-4].encode() in content for content in [printed.encode(), *contents("diagnosis")])
+
+
+def test_a_variable_changes_no_data_and_one_that_is_no_secret_no_file(commands):
+    variables = {"PARTITION_KEY": "order_id", "EOS_TOKEN": "<|im_end|>", "OPENAI_API_KEY": "cancel"}
+    command = f"perturb.py {ROOT}/examples/support.jsonl --probes"
+    assert succeed(command, (set_variables, variables)) == succeed(command)
+    sft = f"train_sft.py --model {commands.model} --data {commands.data} --max-steps 1 --lam 0"
+    succeed(f"{sft} --out bare")
+    succeed(f"{sft} --out set", (set_variables, {"DB_PASSWORD": "microwave", "SHOP_API_KEY": "countertop."}))
+    assert torch.equal(weights("bare"), weights("set"))
+
+
+def test_a_probe_file_cannot_ask_for_a_secret_that_the_log_lacks():
+    swap = {"replacement": "Open box [hidden SHOP_API_KEY] with it now.", "decisive": 0}
+    probes = write_records(Path("probes.jsonl"), [{"episode": "log.jsonl line 1", "swaps": [swap]}])
+    flags = secret_log("sesame").partition(" --data")[2]
+    with endpoint(lambda *_: "Which?") as (url, requests):
+        command = f"diagnose.py --data {flags} --base-url {url} --model m --probes {probes} --limit 1"
+        succeed(command, (set_variables, {"SHOP_API_KEY": KEY}))
+    assert "[hidden" in json.dumps(requests) and KEY not in json.dumps(requests)
 
 
 # The gate

@@ -149,3 +149,44 @@ def test_an_agent_that_never_saw_its_task_is_not_accused(run, capsys):
     with endpoint(None, cutting(1100, reply)) as (url, _):
         _, entry = run(url, log, "--limit", 22)
     assert entry["verdict"] == "cannot tell" and "OLLAMA_CONTEXT_LENGTH" in capsys.readouterr().err
+
+
+def mistral(messages):
+    ids = [call["id"] for message in messages for call in message.get("tool_calls", ())]
+    if not all(len(one) == 9 and one.isalnum() for one in ids) or messages[-1]["tool_call_id"] not in ids:
+        return f"Tool call id was {ids[0]} but must be a-z, A-Z, 0-9, with a length of 9."
+
+
+def deepseek(messages):
+    if any(message["role"] == "assistant" and "reasoning_content" not in message for message in messages):
+        return "The `reasoning_content` in the thinking mode must be passed back to the API."
+
+
+def answer_from(url, **flags):
+    prompt = [Message("user", "Book."), calling(("log_in", {})), Message("tool", "ok", tool_call_id="call_0")]
+    agent = open_agent("m", url, Prompting(), requests=Requests(retries=0, **flags))
+    ((_, answer),) = agent.answer([Question(step_of(prompt, agent_turn("Done."), tuple(TOOLS)))])
+    return answer
+
+
+@pytest.mark.parametrize("rule", [mistral, deepseek])
+def test_a_history_with_a_call_is_sent_as_the_provider_demands(rule):
+    def refuses(_, body, handler):
+        return rule(body["messages"]) and handler.send(400, {"message": rule(body["messages"])})
+
+    with endpoint(lambda *_: "Done.", refuses) as (url, requests):
+        assert answer_from(url).get("content") == "Done." and len(requests) == 2
+
+
+def test_azures_api_version_stays_a_query():
+    with endpoint(lambda *_: "Done.") as (url, requests):
+        assert answer_from(f"{url}?api-version=2024-10-21")["content"] == "Done."
+    assert requests[0]["query"] == "api-version=2024-10-21"
+
+
+def test_an_aborted_reply_is_no_answer_and_geminis_full_context_is_known():
+    with endpoint(None, lambda _, __, handler: handler.complete("I wi", "abort")) as (url, _):
+        assert "abort" in answer_from(url)["error"]
+    full = {"error": {"message": "The input token count (1200000) exceeds the maximum number of tokens allowed."}}
+    with endpoint(None, lambda _, __, handler: handler.send(400, full)) as (url, _):
+        assert answer_from(url)["context_full"]

@@ -16,15 +16,23 @@ import traceback
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from tqdm import tqdm
 
+from tpnll.perturb import nudged
+
 T = TypeVar("T")
-SECRET_VARIABLES = "_KEY", "_TOKEN", "_SECRET", "_PASSWORD", "_HEADERS"  # how their names end
-_secrets: set[str] = set()
+# How a secret's name ends, and what its value looks like. PARTITION_KEY=order_id is none, nor is OPENAI_API_KEY=ollama.
+SECRETS = (
+    (r"(PASSWORD|PASSWD|SECRET)$", r".{6,}"),
+    (r"((API|ACCESS|SECRET|PRIVATE|AUTH)_?(KEY|TOKEN)|_HEADERS?)$", r"\S{12,}|(?=\S*[\d_-])(?=\S*[a-z])\S{6,}"),
+    (r"_(KEY|TOKEN)$", r"\S{24,}|(?=\S*\d)\S{12,}"),
+)
+HIDDEN = re.compile(r"\[hidden( [^\]]+)?\]")
+_given_secrets: dict[str, str] = {}  # from the command line: the name of each value
 
 
 class UserError(ValueError):
@@ -48,6 +56,10 @@ class Requests:
     concurrency: int = flag(8, "requests at once", low=1)
     retries: int = flag(5, "further tries of a request that failed", low=0)
     timeout: float = flag(300, "seconds that a request, or a call of --agent, may take", low=0.01)
+
+    def __post_init__(self) -> None:
+        for name, _, value in (header.partition(":") for header in self.header):
+            keep_secret(f"{name.strip()}_HEADER", value)
 
 
 def parse(settings: type[T], description: str | None, argv: list[str] | None = None) -> T:
@@ -145,19 +157,43 @@ def launch(main: Callable[[T], int | None], settings: type[T], description: str 
         _exit(3)
 
 
-def keep_secret(*texts: str) -> None:
-    """Have `masked` hide these from now on, beside the keys in the environment."""
-    _secrets.update(texts)
+def keep_secret(name: str, *values: str) -> None:
+    """Have `masked` treat these as it would a variable of this name."""
+    _given_secrets.update(dict.fromkeys(values, re.sub(r"\W", "_", name)))
+
+
+@cache
+def _looks_of(name: str) -> str:
+    return "|".join(looks for ending, looks in SECRETS if re.search(ending, name, re.I))
+
+
+def _secrets() -> Iterator[dict[str, str]]:
+    """For each secret that we know: it, and then what a swap may make of it, each with the mark that hides it."""
+    named = [(name, os.environ[name]) for name in os.environ if _looks_of(name)]
+    for name, value in named + [(name, value) for value, name in _given_secrets.items()]:
+        for place, word in enumerate(dict.fromkeys([value.strip(), *value.split()])):
+            if word and re.fullmatch(_looks_of(name), word, re.I):
+                forms = enumerate([word, *nudged(word)], 10 * place)
+                yield {form: f"[hidden {name} {n}]" if n else f"[hidden {name}]" for n, form in forms}
 
 
 def masked(value: T) -> T:
-    """A text or a JSON value without the keys that we know. Logs, servers and tracebacks may all quote them."""
-    known = [os.environ[name] for name in os.environ if name.upper().endswith(SECRET_VARIABLES)]
-    words = set(" ".join([*known, *_secrets]).split())
-    # Servers without keys are given a plain word, such as "ollama", which a log may well hold too.
-    keys = [word for word in words if len(word) > (11 if word.isalpha() or word.isdigit() else 5)]
-    pattern = re.compile("|".join(map(re.escape, sorted(keys, key=len, reverse=True))))
-    return map_text(lambda text: pattern.sub("[hidden]", text), value) if keys else value
+    """A text or a JSON value without the secrets that we know. Logs, servers and tracebacks may all quote them."""
+    marks = {form.lower(): mark for forms in _secrets() for form, mark in forms.items()}
+    pattern = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))), re.I | re.A)
+    return map_text(partial(pattern.sub, lambda found: marks[found[0].lower()]), value) if marks else value
+
+
+def unmasked(value: T, log: Callable[[], Any]) -> T:
+    """What `masked` was given. Only a secret that the `log` holds comes back, so a stranger's file can ask for none."""
+    if "[hidden" not in str(value):
+        return value
+    text, found = str(log()), dict[str, str]()
+    for forms in _secrets():
+        secret = next(iter(forms))
+        if secret in text:
+            found |= {"[hidden]": secret} | {mark: form for form, mark in forms.items()}  # the first is format 1's
+    return map_text(partial(HIDDEN.sub, lambda mark: found.get(mark[0], mark[0])), value)
 
 
 def map_text(function: Callable[[str], str], value: Any, keys: Callable[[str], str] = lambda key: key) -> Any:
@@ -170,8 +206,9 @@ def map_text(function: Callable[[str], str], value: Any, keys: Callable[[str], s
 
 
 def public_url(url: str) -> str:
-    """Without a password or a query, either of which may hold a key."""
-    return re.sub(r"(?<=://).*@", "", url).partition("?")[0]
+    """Without a password or a query, either of which may hold a key. Azure's api-version stays."""
+    version = re.search(r"[?&](api-version=[\w-]+)", url)
+    return re.sub(r"(?<=://).*@", "", url).partition("?")[0] + (f"?{version[1]}" if version else "")
 
 
 def _exit(code: int | str | None) -> NoReturn:

@@ -1,5 +1,6 @@
 """An agent behind an OpenAI-compatible endpoint or a user's Python function. No tool call is ever executed."""
 
+import copy
 import json
 import os
 import random
@@ -16,9 +17,10 @@ from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, quote_plus, unquote, urlsplit
 
 from tpnll.agents import Agent, Answer, Question, responses
+from tpnll.agents.histories import REPAIRS
 from tpnll.agents.truncation import ContextCheck
 from tpnll.cli import Requests, UserError, digest, json_object, keep_secret, masked, need, warn, warn_once
 from tpnll.episodes import Style
@@ -27,14 +29,12 @@ from tpnll.logs.readers import users_code
 OUTAGE = 10  # requests in a row that fail after all their retries
 FIRST_WAIT = 1.0  # seconds before the first retry; each later one waits twice as long
 LONGEST_WAIT = 60
-FULL_CONTEXT = re.compile(r"context.(length|size|window)|prompt is too long", re.I)  # as servers say it
+FULL_CONTEXT = re.compile(r"context.(length|size|window)|prompt is too long|token count.*exceeds", re.I)
 EMPTY = "the reply is empty"
 CUT = "the server cut a prompt to fit its context length"
 MORE_CONTEXT = "Give it a longer context, as with `OLLAMA_CONTEXT_LENGTH=32768 ollama serve`."
 WANTS_RESPONSES = re.compile(r"v1/responses|responses (api|endpoint)", re.I)
 USAGE = "prompt_tokens", "completion_tokens"
-# Gemini refuses a history whose calls it has not signed. This is its documented placeholder.
-UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 class Failed(Exception):
@@ -207,7 +207,8 @@ class Endpoint:
         self.openai = need("openai", "openai")
         self.model, self.body, self.max_tokens, self.key_variable = model, body, max_tokens, key_variable
         self.rejected: set[str] = set()  # the arguments that this model does not take
-        self.signs_calls = self.has_answered = False
+        self.repairs: frozenset[str] = frozenset()  # those of REPAIRS that this server has asked for
+        self.has_answered = False
         self.api, self.context = requests.api, ContextCheck(self._count)
         if not url.startswith(("http://", "https://")) or any(":" not in header for header in requests.header):
             raise UserError("Write a URL as http://localhost:8000/v1, and a --header as 'Name: value'.")
@@ -218,13 +219,22 @@ class Endpoint:
                 f"{key_variable} or a --header holds a line break, or a character outside ASCII. Remove it."
             )
 
-        address = urlsplit(url)
-        keep_secret(*self.headers.values(), address.password or "", unquote(address.password or ""), address.query)
+        address, _, query = url.partition("?")  # Azure has its api-version there
+        parameters = dict(parse_qsl(query))
+        password = urlsplit(url).password or ""
+        keep_secret("URL_PASSWORD", password, unquote(password))
+        keys = [value for name, value in parameters.items() if name != "api-version"]
+        keep_secret("URL_API_KEY", *keys, *map(quote_plus, keys))
         self.timeout = requests.timeout
         timeout = self.openai.Timeout(2 * self.timeout, connect=min(10, self.timeout / 2))
         with nullcontext() if key_variable == "OPENAI_API_KEY" else _without_openai_variables():
             self.client = self.openai.OpenAI(
-                base_url=url, api_key=key, default_headers=self.headers, max_retries=0, timeout=timeout
+                base_url=address,
+                api_key=key,
+                default_headers=self.headers,
+                default_query=parameters,
+                max_retries=0,
+                timeout=timeout,
             )
 
     def send(self, messages: list[Any], tools: list[Any], temperature: float) -> Answer:
@@ -256,17 +266,17 @@ class Endpoint:
 
     def _complete(self, messages: list[Any], tools: list[Any], temperature: float, max_tokens: int | None) -> Any:
         """A chat completion. A request is sent again in another form if the server's refusal says which."""
-        api, signed = self.api or "chat", self.signs_calls
+        api, repairs = self.api or "chat", self.repairs
         limit = "max_completion_tokens" if "max_tokens" in self.rejected else "max_tokens"
         limit = "max_output_tokens" if api == "responses" else limit
         options = {"temperature": temperature, limit: max_tokens, "tools": tools or None}
         options = {name: value for name, value in options.items() if value is not None and name not in self.rejected}
-        if signed:
-            for call in (call for message in messages for call in message.get("tool_calls", ())):
-                call["extra_content"] = UNSIGNED
+        history = copy.deepcopy(messages)
+        for name in repairs:
+            REPAIRS[name](history)
         try:
             # The client's own time-out is for each read, so a reply that trickles in would never meet it.
-            response = _within(self.timeout, partial(self._post, api, messages, options), late=NoReply)
+            response = _within(self.timeout, partial(self._post, api, history, options), late=NoReply)
             return self._read(api, response.text)
         except self.openai.APIStatusError as error:
             status, cause = error.status_code, self._quoted(f"status {error.status_code}: {error.response.text}")
@@ -291,12 +301,13 @@ class Endpoint:
         if status in (404, 405):
             advice = "Check the model's name, and the URL, which often ends in /v1."
             raise UserError(f"The endpoint refuses: {cause}\n{advice}")
+        wanted = {words for words in REPAIRS.keys() - repairs if re.search(words, cause, re.I)}
         named = {name for name in options if name in cause} - {"tools"}
         if status in (400, 422) and named and re.search("support|deprecated", cause, re.I):
             warn(f"{self.model} rejects {' and '.join(sorted(named))}, so requests leave that out.")
             self.rejected.update(named)
-        elif status == 400 and re.search("thought.?signature", cause, re.I) and not signed:
-            self.signs_calls = True
+        elif status in (400, 422) and wanted:
+            self.repairs |= wanted
         else:
             raise Failed(cause)
         return self._complete(messages, tools, temperature, max_tokens)
@@ -313,8 +324,8 @@ class Endpoint:
                 raise UserError(f"The endpoint answers with a page, not a completion. {advice}") from None
             raise NoReply(f"the response holds no reply: {self._quoted(text)}") from None
         self.has_answered = True
-        if error or choice.get("finish_reason") == "error":
-            raise NoReply(f"the reply ended in an error: {self._quoted(str(error))}")
+        if error or choice.get("finish_reason") in ("error", "abort"):
+            raise NoReply(f"the reply ended in an error: {self._quoted(str(error or choice['finish_reason']))}")
         return completion
 
     def _quoted(self, text: str) -> str:
