@@ -33,6 +33,7 @@ from tpnll.diagnosis.replays import Replay
 from tpnll.diagnosis.samples import Case, Probe, Sample
 from tpnll.diagnosis.subjects import (
     Subject,
+    excluded_by,
     file_subjects,
     local_subjects,
     origin_of,
@@ -59,6 +60,7 @@ from tpnll.perturb import Swap, operations
 from tpnll.runs import locked, refuse_overwriting
 from tpnll.swaps import replies
 from tpnll.swaps.dialogues import shown_step, with_action, without_thought
+from tpnll.swaps.exclusions import excluded_tools
 from tpnll.swaps.pools import read_pool
 from tpnll.swaps.probe_files import Swapping, read_corrections
 from tpnll.swaps.replies import Judge
@@ -266,17 +268,20 @@ def sample_for(
 ) -> Sample:
     limit = settings.limit or (30 if settings.models and ranks.device().type == "cpu" else 100)
     episodes, held_out, origin = episodes_for(settings, 2 * max(limit, len(baseline.probes) if baseline else 0))
+    excluded = excluded_tools(settings.exclude, episodes) | excluded_by(settings.models)
     if baseline:
         refuse_idle(
             settings,
             ["limit", "probes", "held_out", "kinds", "writer", "seed"],
             "with --baseline, whose probes are used",
         )
-        sample = baseline.sample(episodes)
+        sample = baseline.sample(episodes, excluded)
     else:
         corrections = read_corrections(settings.probes, episodes) if settings.probes else {}
         kinds, seed, writer = settings.wanted_kinds(), settings.seed, writer_for(settings, episodes, folder, stores)
-        sample = samples.draw(episodes, held_out, limit, seed, corrections, kinds, writer, settings.held_out, trained)
+        sample = samples.draw(
+            episodes, held_out, limit, seed, corrections, kinds, writer, settings.held_out, trained, excluded
+        )
         if writer:
             writer.store.agent.close()
     sample = samples.with_required(sample, settings.require, sample.coverage if baseline else settings.wanted_kinds())

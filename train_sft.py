@@ -48,7 +48,7 @@ from tpnll.kernels.shared_prefix import to_device
 from tpnll.models import has_bf16
 from tpnll.parallel import Memory, Model, Optimization, fitting_tokens
 from tpnll.perturb import NEIGHBOURS, Pool, chance, has_package
-from tpnll.runs import REQUESTS, SWAPS, Output, ReferenceCache, Run, Scores, as_it_began
+from tpnll.runs import REQUESTS, SWAPS, Output, ReferenceCache, Run, Scores, as_it_began, resumed
 from tpnll.tokens import Example, Source, examples, shortfalls, tokenizer_hash
 
 # The stage before training: other formats, probe files, the environments' grammars and the teacher.
@@ -79,7 +79,10 @@ class Method:
         low=0,
         high=1,
     )
-    writer: str | None = flag(None, "the model that writes those requests (default: --model)")
+    exclude: str | tuple[str, ...] | None = flag(
+        None, "TOOL,...: no swap asks for these tools, and no label calls them"
+    )
+    writer: str | None = flag(None, "the model that writes requests for uncalled tools (default: --model)")
     writer_url: str | None = flag(None, "its endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
     decisive_only: bool = flag(False, "do not train the steps around the decisive one under the swap")
 
@@ -132,7 +135,9 @@ def check_flags(settings: Settings) -> None:
             raise UserError(f"The built-in data, relabel and --neighbours-by slot need the package. {install}")
         reading = [field.name for field in fields(Reading)]
         refuse_idle(
-            settings, ["probes", "uncalled", "writer", "tools", "dry_run", *reading], f"without the package ({install})"
+            settings,
+            ["probes", "uncalled", "exclude", "writer", "tools", "dry_run", *reading],
+            f"without the package ({install})",
         )
     chosen = f"with --objective {settings.objective}"
     if not OBJECTIVES[settings.objective].needs_reference:
@@ -161,13 +166,17 @@ Numbered = dict[int, Episode]  # an episode's number is part of the seed of its 
 Batch = list[tuple[Episode, str]]  # each episode with the seed of its draw
 Swapper = Callable[[Episode, str], Draw]
 REDRAWS = 30
+DATA_HASH = "data (--data)"
 
 
 def read_data(settings: Settings) -> tuple[Numbered, Numbered]:
     """The episodes for training, and those for validation. FILE:N repeats only the first kind."""
     files, eval_files = files_of(settings.data or preparation.DEMONSTRATIONS), files_of(settings.eval_data)
     paths = [path for path, _ in files + eval_files]
-    by_file = preparation.read(paths, settings, settings.tools) if preparation else [read_chats(path) for path in paths]
+    if preparation:
+        by_file = preparation.read(paths, settings, settings.tools, resumed(settings, "hashes").get(DATA_HASH))
+    else:
+        by_file = [read_chats(path) for path in paths]
     copies = [n for (_, n), in_file in zip(files, by_file, strict=False) for _ in in_file]
     episodes = [episode for in_file in by_file for episode in in_file]
     if settings.holdout >= len(copies):
@@ -259,10 +268,12 @@ def plan_run(settings: Settings, make_swapper: Callable[..., Swapper] = nearest_
     """Everything here follows from the data and the seed alone."""
     training, validation = read_data(settings)
     episodes = [episode for _, episode in sorted((training | validation).items())]
+    excluded = preparation.excluded_tools(settings.exclude, episodes) if settings.exclude else frozenset()
     if settings.probes:
-        swapper = from_probes(preparation.probe_draws(settings.probes, episodes, settings.seed))
-    else:  # validation tasks join no pool
-        swapper = make_swapper(settings, episodes if settings.pairs else list(training.values()))
+        swapper = from_probes(preparation.probe_draws(settings.probes, episodes, settings.seed, excluded))
+    else:  # validation tasks join no pool, nor do those that ask for an excluded tool
+        pool = [one for one in training.values() if not (excluded and excluded & preparation.called_tools(one.actions))]
+        swapper = make_swapper(settings, episodes if settings.pairs else pool)
     one_step = OBJECTIVES[settings.objective].one_step
     needs_decisive = one_step and settings.objective != "relabel"  # a teacher can find the step itself
     if one_step:
@@ -303,7 +314,7 @@ def data_hashes(episodes: list[Episode], batches: list[list[Draw]], updates: int
     """By these a resumed run knows the data of its first `updates`. The last batch is for validation."""
     draws = [draw for batch in batches[:-1][:updates] + batches[-1:] for draw in batch]
     hashes = {
-        "data (--data)": digest(episode.content() for episode in episodes),
+        DATA_HASH: digest(episode.content() for episode in episodes),
         "replacements (--pool, --pairs)": digest(draw.replacement for draw in draws),
     }
     known = [(draw.swap.edits, draw.only, draw.label and draw.label.plain()) for draw in draws if draw.swap]

@@ -98,6 +98,7 @@ def free_port():
 def overridden(words, script=""):
     """A test varies a command by giving a flag again, which the scripts refuse. So only the last of those is kept."""
     repeatable = "--data", "--eval-data", "--agent", "--kinds", "--header", "--fail-above", "--fail-below"
+    repeatable += ("--exclude",)
     repeatable += ("--model",) if "diagnose" in script else ()
     kept = []
     for word in map(str, words):

@@ -125,7 +125,7 @@ def test_runs_are_diagnosed_on_their_own_data_and_each_checkpoint_once(tmp_path,
     monkeypatch.chdir(tmp_path)
     base = save_tiny(tmp_path / "base")
     for out, more in (("sft", {"lam": 0}), ("floor", {"lora_rank": 2})):
-        train_sft.main(train_sft.Settings(model=base, data=log, out=out, max_steps=2, lr=1e-2, **more))
+        train_sft.main(train_sft.Settings(model=base, data=log, out=out, max_steps=2, batch_size=99, lr=1e-2, **more))
     loads, load = [], load_frozen
     monkeypatch.setattr(
         "tpnll.agents.local.load_frozen", lambda source: loads.append(Path(source.name).name) or load(source)

@@ -26,6 +26,7 @@ from tpnll.runs import checkpoints
 from tpnll.swaps import labels, teacher
 from tpnll.swaps.draws import swap_of
 from tpnll.swaps.trained import Trained
+from tpnll.swaps.vetting import Vetting
 from tpnll.tokens import examples
 
 RECORDS = kitchen_records(3)
@@ -172,7 +173,10 @@ def test_the_steps_after_a_label_follow_observations_in_its_words(model, tmp_pat
         )
         source, plan = models.locate(model, settings), train_sft.plan_run(settings)
         ((draw,),) = labels.labelled(
-            [plan.draw_swaps(plan.order[0])], teacher.open_teacher(settings, source), goes_on=True
+            [plan.draw_swaps(plan.order[0])],
+            Vetting(plan.episodes),
+            teacher.open_teacher(settings, source),
+            goes_on=True,
         )
     first, label, later, last = examples(draw, source, "reply")
     assert (first.is_kept, label.is_kept, later.is_kept, last.swapped) == (True, False, True, None)
@@ -231,7 +235,7 @@ def test_a_right_action_that_is_a_tool_call_trains_as_one(tmp_path):
     probes = write_records(tmp_path / "probes.jsonl", [{"episode": "log.jsonl line 1", "swaps": [swap]}])
     settings = train_sft.Settings(model=model, data=data, objective="relabel", probes=probes)
     source, plan = models.locate(model, settings), train_sft.plan_run(settings)
-    ((draw,),) = labels.labelled([plan.draw_swaps([(plan.episodes[0], "0")])], None, source)
+    ((draw,),) = labels.labelled([plan.draw_swaps([(plan.episodes[0], "0")])], Vetting(plan.episodes), None, source)
     first, second = examples(draw, source, "reply")
     assert first.is_kept and first.label == first.reply and "Rome" in source.template.decode(second.swapped)
     assert source.template.decode(second.label) == source.template.decode(second.reply).replace("Ashford", "Rome")
@@ -366,11 +370,14 @@ def test_the_diagnosis_prefers_what_the_run_did_not_train_on_and_says_when_it_mu
     trained = {row["episode"] for row in rows("ckpt") if not row["validation"]}
 
     found = report_of("ckpt/step-000003 --limit 3 --max-new-tokens 1")
-    assert not trained & {row["episode"] for row in found["probes"]} and found["trained_on"]["swaps"] == 0
+    assert not trained & {row["episode"] for row in found["probes"]}
     found = report_of("ckpt/step-000003 --limit 8 --max-new-tokens 1")
-    assert found["trained_on"] == {"episodes": 5, "of_episodes": 8, "swaps": 5, "of_swaps": 8, "unchecked": []}
+    sentences = {row[key] for row in rows("ckpt") if not row["validation"] for key in ("task", "replacement")}
+    met = sum(row["swaps"][0]["replacement"] in sentences for row in found["probes"])
+    assert met > 5  # also in episodes that it did not train on
+    assert found["trained_on"] == {"episodes": 5, "of_episodes": 8, "swaps": met, "of_swaps": 8, "unchecked": []}
     for text in capsys.readouterr().out, Path("report/report.html").read_text():
-        assert "5 of their 8 decisive swaps" in text
+        assert f"{met} of their 8 decisive swaps" in text
 
 
 def run_as_printed(command):

@@ -37,7 +37,8 @@ def of(*commits):
 
 JOBS = [("6ddf5de.tar.xz", job) for job in ("sft", "lora", "grpo")]
 JOBS += [("57b86e4.tar.xz", job) for job in ("sft", "margin", "relabel", "probed", "grpo")]
-both = of("6ddf5de", "57b86e4")
+JOBS += [("4526042.tar.xz", job) for job in ("sft", "margin", "relabel", "probed", "grpo")]
+every = of("6ddf5de", "57b86e4", "4526042")
 
 
 @pytest.fixture
@@ -81,11 +82,13 @@ def test_the_trainers_give_the_released_losses_and_draws(release, job):
     (release.folder / "cache").rename("unused")
     with endpoint(obeys) as (url, _):
         upgrade_steps = {"relabel": f"--teacher-url {url} --decisive-only", "grpo": "--swap replace"}
+        if release.commit == "4526042":
+            upgrade_steps = {"relabel": f"--teacher-url {url}"}
         release.run(job, f"--out again {upgrade_steps.get(job, '')}")
     assert_same_run(release.folder / "again", release.folder / f"finished-{job}")
 
 
-@pytest.mark.parametrize(("release", "job"), JOBS, indirect=["release"])
+@pytest.mark.parametrize(("release", "job"), [*JOBS, ("4526042.tar.xz", "uncalled")], indirect=["release"])
 def test_a_half_finished_run_resumes_to_the_released_result(release, job):
     (release.folder / "cache").rename("unused")
     with endpoint(obeys) as (url, requests):
@@ -95,7 +98,7 @@ def test_a_half_finished_run_resumes_to_the_released_result(release, job):
     assert not requests
 
 
-@both
+@every
 def test_the_reference_cache_is_used(release):
     assert "Reference: 0 episodes scored" in release.run("sft", "--out again")
     assert_same_run(release.folder / "again", release.folder / "finished-sft")
@@ -107,7 +110,7 @@ def test_the_teachers_stored_answers_are_used(release):
     assert "To ask of the teacher: 0 requests" in release.run("relabel", f"--teacher-url {url} --reuse --dry-run")
 
 
-@both
+@every
 def test_play_makes_the_released_recording_and_training_reads_that(release):
     printed = release.run("play", "--out again.jsonl")
     assert_holds(json_lines(printed), release.records("scores.json"))
@@ -122,7 +125,7 @@ def with_one_list(row):
     return {key: value for key, value in row.items() if "swap" not in key} | {"swaps": swaps}
 
 
-@both
+@every
 def test_perturb_writes_the_released_swaps_and_probes(release):
     assert_holds(json_lines(release.run("perturb")), release.records("swaps.jsonl"))
     found = json_lines(release.run("perturb", "--probes"))
@@ -132,7 +135,7 @@ def test_perturb_writes_the_released_swaps_and_probes(release):
         assert_holds(found, [with_one_list(row) for row in release.records("unedited-probes.jsonl")])
 
 
-@both
+@every
 @pytest.mark.parametrize("out", ["diagnosis", "anew"])
 def test_the_probe_file_gives_the_released_report_with_its_stored_answers_or_without(release, out):
     expected = json.loads((release.folder / "diagnosis/report.json").read_text())
@@ -140,17 +143,18 @@ def test_the_probe_file_gives_the_released_report_with_its_stored_answers_or_wit
         # One side of these has a single episode. The release took Wilson's bound for all five, which is too narrow.
         for name in "consistency", "decisive_accuracy":
             expected["differences"][0][name] |= {"low": -0.79346, "high": 0.79346}
-    else:
+    elif release.commit == "57b86e4":
         expected["probes"] = [with_one_list(row) for row in expected["probes"]]
         for entry in expected["checkpoints"]:
             del entry["verdicts"]  # a kind with too many excluded replies is now "cannot tell"
-            entry.pop("reused", None)
+    for entry in expected["checkpoints"]:
+        entry.pop("reused", None)
     printed = release.run("diagnose", f"--out {out} --reuse")
     assert ("To ask: 0 requests" in printed) == (out == "diagnosis")
     assert_holds(json.loads((release.folder / out / "report.json").read_text()), expected)
 
 
-@of("57b86e4")
+@of("57b86e4", "4526042")
 def test_a_released_report_is_a_baseline(release):
     succeed("diagnose.py --agent examples/support_agent.py --data examples/support.jsonl --baseline baseline")
     (change,) = json.loads((release.folder / "diagnosis/report.json").read_text())["differences"]

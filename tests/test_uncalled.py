@@ -233,7 +233,9 @@ def test_a_request_names_only_its_episodes_user_although_the_writer_imitates_the
         return re.sub(r"M\d0", "M99", re.sub(r"(water|sow) x\d", "mow", re.search("Request: (.*)", text)[1]))
 
     uncalled = Uncalled(episodes)
-    write_requests(uncalled, SimpleNamespace(name="", lines=lambda texts, seed=None: [*map(imitation, texts)]), 0, 1)
+    writer = SimpleNamespace(name="", lines=lambda texts, seed=None: [*map(imitation, texts)])
+    writer.calls = lambda requests: [set() for _ in requests]
+    write_requests(uncalled, writer, 0, 1)
     assert uncalled.swap_in_turn(episodes[2], 0).replacement == wording.format(who="M20", what="mow")
 
 
@@ -268,28 +270,27 @@ def test_the_loss_and_the_gradient_equal_separate_passes(model, tmp_path, object
     with endpoint(scribe) as (url, _):
         command = f"train_sft.py {training(model, tmp_path, url)} {flags} --out {tmp_path}/run"
         printed = succeed(command, (keep_gradients, tmp_path / "gradients"), world=world)
+    vents = {"Let air in at the roof."} | (set() if objective == "relabel" else {"Let air in."})  # it names no vent
     assert re.search(
-        r"protects these tools.*\n  mow_lawn: \d swaps, from 1 .*\n  open_vent: \d swaps, from 2 ", printed
+        rf"these tools.*\n  mow_lawn: \d swaps, from 1 .*\n  open_vent: \d swaps, from {len(vents)} ", printed
     )
     network, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
 
-    def nll(messages, reply, until="<|im_end|>"):
+    def nll(messages, reply):
         messages = json.loads(json.dumps([*messages, reply]), object_hook=parsed_arguments)
         head = tokenizer.apply_chat_template(messages[:-1], TOOLS, add_generation_prompt=True, tokenize=False)
         text = tokenizer.apply_chat_template(messages, TOOLS, tokenize=False)[len(head) :]
-        return naive_nll(network, tokenizer.encode(head), tokenizer.encode("".join(text.partition(until)[:2])))
+        return naive_nll(network, tokenizer.encode(head), tokenizer.encode("".join(text.partition("<|im_end|>")[:2])))
 
     tokens, terms, kept, replacements = [], [], [], {row["task"]: row["replacement"] for row in rows(tmp_path / "run")}
-    assert set(replacements.values()) == {"Cut the grass.", "Let air in.", "Let air in at the roof."}
+    assert set(replacements.values()) == {"Cut the grass.", *vents}
     for record in garden_log(6):
         messages, replacement = record["messages"], replacements[record["task"]]
         tokens += [nll(messages[:i], messages[i]) for i in (1, 3, 5)]
         swapped = [{"role": "user", "content": replacement}, *messages[1:3]]
         kept.append(nll(swapped[:1], messages[1]).mean())
         token = json.loads(messages[2]["content"])["token"]
-        if objective == "relabel" and replacement == "Let air in.":  # it names no vent, so the label stops short
-            terms.append(nll(swapped, call("open_vent", token=token), until=token).mean())
-        elif objective == "relabel":
+        if objective == "relabel":
             label = (
                 call("mow_lawn", token=token) if "grass" in replacement else call("open_vent", token=token, vent="roof")
             )

@@ -31,6 +31,7 @@ COMMANDS = {
     "margin": f"{SFT} --model tooled --data travel.jsonl --objective margin --lora-rank 2",
     "relabel": f"{SFT} --model model --data kitchen.jsonl --objective relabel --pool pool.txt --teacher scripted",
     "probed": f"{SFT} --model tooled --data support.jsonl --objective relabel --probes support-probes.jsonl",
+    "uncalled": f"{SFT} --model tooled --data bank.jsonl --objective relabel",
     "grpo": "train_grpo.py --model terse --env lottery.py --workers 2 --group-size 3 --k 60 --max-steps 4 "
     "--max-new-tokens 6 --eval-episodes 1 --lr 2e-3 --temperature 2",
     "play": "play.py --env examples/doors.py --policy expert --workers 1",
@@ -54,6 +55,10 @@ def write_inputs():
     support = [json.loads(line) for line in Path("examples/support.jsonl").read_text().splitlines()][:8]
     travel = scripted.travel_log()[:6]
     tiny.write_records(Path("support.jsonl"), support)
+    subprocess.check_call([sys.executable, release / "examples/bank.py", "bank"])
+    bank = [json.loads(line) for line in Path("bank/log.jsonl").read_text().splitlines()][::16]
+    shutil.rmtree("bank")
+    tiny.write_records(Path("bank.jsonl"), bank)
     tiny.write_records(Path("travel.jsonl"), travel)
     tiny.write_records(Path("kitchen.jsonl"), scripted.kitchen_log()[:4])
     tiny.write_records(Path("data.jsonl"), tiny.kitchen_records(5))
@@ -67,15 +72,13 @@ def write_inputs():
     tiny.ARCHITECTURES["qwen3"] |= sizes | {"head_dim": 4}
     tiny.save_tiny("model", seed=0, initializer_range=1.0)
     tiny.save_tiny("ref", seed=1, initializer_range=1.0)
-    tooled.save_tooled("tooled", support + travel)
+    tooled.save_tooled("tooled", support + travel + bank)
     jobs.save_terse("terse")
 
 
 def write_edited_probes():
-    """The first record is edited under `swap`, and the second under `swaps`."""
     rows = [json.loads(line) for line in output("perturb.py data.jsonl --probes").splitlines()]
     tiny.write_records(Path("unedited-probes.jsonl"), rows)
-    rows[0]["swap"] = {"replacement": "cool some egg and put it in shelf.", "changed": "verb", "decisive": 1}
     rows[1]["swaps"] = [{"replacement": "cool some apple and put it in shelf.", "changed": "verb", "decisive": 1}]
     tiny.write_records(Path("probes.jsonl"), rows)
 
@@ -84,7 +87,7 @@ def make(folder):
     write_inputs()
     Path("support-probes.jsonl").write_bytes(output("perturb.py support.jsonl --probes"))
     with scripted.endpoint(scripted.obeys) as (url, _):
-        for name in ("sft", "margin", "relabel", "probed", "grpo"):
+        for name in ("sft", "margin", "relabel", "probed", "uncalled", "grpo"):
             command = COMMANDS[name] + (f" --teacher-url {url}" if name == "relabel" else "")
             jobs.succeed(f"{command} --out finished-{name}", cache=folder / "cache")
             stop = jobs.before, torch.optim.AdamW, "zero_grad", 2, jobs.send, signal.SIGTERM
@@ -100,7 +103,7 @@ def make(folder):
         Path(out, "samples.jsonl").unlink()
 
     for path in [*folder.rglob("*.json"), *folder.rglob("*.md")]:  # a run names its model by an absolute path
-        path.write_text(path.read_text().replace(str(folder), "{FOLDER}"))
+        path.write_text(path.read_text().replace(str(folder), "{FOLDER}").replace(f"{release}/", ""))
 
 
 def anonymous(member):

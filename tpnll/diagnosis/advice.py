@@ -26,7 +26,7 @@ def next_commands(
 ) -> list[Command]:
     """`failing` are the report's failing cases, `out` is its folder, and `flags` are the diagnosis's."""
     origin = origin_of(flags.models, flags.data, flags, flags.tools, flags.env)
-    data = {"data": origin.paths, "tools": origin.tools, **asdict(origin.reading)}
+    data = {"data": origin.paths, "tools": origin.tools, "exclude": flags.exclude, **asdict(origin.reading)}
     prompting = {name: getattr(flags, name) for name in PROMPTING}
     swaps = data | {"probes": out / "probes.jsonl"} | prompting
     check = data | _same_test(flags) | {"seed": sample.seed + 1}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tpnll.cli import UserError, masked, warn
+from tpnll.cli import UserError, unmasked, warn
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES
 from tpnll.diagnosis.samples import Sample, case_of, targets_of
 from tpnll.diagnosis.site_verdicts import has_fallen, uncalled_sites
@@ -64,20 +64,24 @@ class Baseline:
             write_output(kept, Path(self.path).read_text(encoding="utf-8"))
             warn(f"The new report replaces --baseline. To compare with that one again, give --baseline {kept}.")
 
-    def sample(self, episodes: Sequence[Episode]) -> Sample:
+    def sample(self, episodes: Sequence[Episode], excluded: frozenset[str]) -> Sample:
         """The earlier report's episodes and probes, in its order."""
         named = {episode.name: episode for episode in episodes}
         for row in self.probes:
-            if row["episode"] not in named or masked(named[row["episode"]].actions) != masked(row["actions"]):
+            episode = named.get(row["episode"])
+            if not episode or episode.actions != unmasked(row["actions"], episode.content):
                 raise UserError(
                     f"{self.path} probed {row['episode']!r}, which this data lacks or has changed. Give its --data."
                 )
         records = ((f"{self.path}, probe {i}", row) for i, row in enumerate(self.probes, 1))
         nothing = Perturbations("", 0, [], None, [])
         corrections = corrections_in(self.path, records, episodes)
-        cases = [case_of(named[name], corrected(nothing, *given), self.seed) for name, given in corrections.items()]
+        cases = [
+            case_of(named[name], corrected(nothing, *given).without(excluded), self.seed)
+            for name, given in corrections.items()
+        ]
         probed, made = [case.episode for case in cases], [case.changes for case in cases]
-        targets = targets_of(Rules(episodes).sites(), probed, made, self.coverage)
+        targets = targets_of(Rules(episodes, excluded).sites(), probed, made, self.coverage)
         return Sample(cases, self.seed, self.coverage, targets=targets)
 
     def earlier(self, run: str) -> str:

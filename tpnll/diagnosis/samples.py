@@ -93,6 +93,7 @@ def draw(
     writer: Writer | None = None,
     held_out_file: str | None = None,
     trained: Trained | None = None,
+    excluded: frozenset[str] = frozenset(),
 ) -> Sample:
     """A seeded sample, in which the episodes that can give a verdict come first, and those `trained` on last.
 
@@ -101,16 +102,18 @@ def draw(
     trained = trained or Trained()
     shuffled = sorted(random.Random(seed).sample(list(episodes), len(episodes)), key=trained.has_episode)
     examined = sorted(shuffled, key=lambda episode: episode.name not in corrections)[: EXAMINED * limit]
-    rules = Rules(episodes)
+    rules = Rules(episodes, excluded)
+    rules.uncalled.announce()
     if writer and "uncalled" in kinds:
-        write_requests(rules.uncalled, writer, f"probes {seed}", limit)
+        write_requests(rules.uncalled, writer, f"probes {seed}", limit, lambda one: not trained.has_request(one.text))
+    rules.uncalled.avoid(trained.has_request)
+    unaskable = [tool for tool, requests in rules.uncalled.requests.items() if not requests]
+    if unaskable and "uncalled" in kinds:
+        warn(f"Training used every request that we have for {', '.join(unaskable)}. To test that, give a --writer.")
     made = perturbations(examined, episodes, held_out, seed, corrections, kinds, rules)
     familiar = [
-        (
-            trained.count_swaps(episode, [*changes.checked_swaps, *changes.held_out_swaps]) > 0,
-            trained.has_episode(episode),
-        )
-        for episode, changes in zip(examined, made, strict=True)
+        (trained.has_episode(episode), trained.count_swaps(episode, [*one.checked_swaps, *one.held_out_swaps]) > 0)
+        for episode, one in zip(examined, made, strict=True)
     ]
     order = sorted(range(len(made)), key=familiar.__getitem__)
     examined, made = [examined[i] for i in order], [made[i] for i in order]
@@ -124,7 +127,9 @@ def draw(
     proposals = None
     if writer and writer.proposes:  # what a probe file says of an episode is final
         asked = [i for i in chosen if examined[i].name not in corrections]
-        written, proposals = with_proposals([examined[i] for i in asked], [made[i] for i in asked], writer, kinds)
+        written, proposals = with_proposals(
+            [examined[i] for i in asked], [made[i] for i in asked], writer, kinds, rules.uncalled.left_alone
+        )
         for i, changes in zip(asked, written, strict=True):
             made[i] = changes
     if not corrections:  # one corruption each, and the kinds take turns
@@ -273,9 +278,8 @@ def overlap(cases: Sequence[Case], trained: Trained) -> dict[str, Any] | None:
 def overlap_in_words(counts: dict[str, Any]) -> str:
     sentences = []
     if counts["episodes"] or counts["swaps"]:
-        used = (
-            "Training used {episodes} of these {of_episodes} episodes, and {swaps} of their {of_swaps} decisive swaps."
-        )
+        used = "Training used {episodes} of these {of_episodes} episodes, "
+        used += "and the words of {swaps} of their {of_swaps} decisive swaps."
         sentences += [
             used.format(**counts),
             "That can flatter a model. For a clean test, give other episodes with --data.",

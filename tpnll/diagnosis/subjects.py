@@ -22,6 +22,7 @@ from tpnll.logs.records import read_records
 from tpnll.logs.sources import read_files
 from tpnll.logs.trajectories import read_episodes
 from tpnll.runs import NOTE, SWAPS, checkpoints, read_json
+from tpnll.swaps.exclusions import tool_names
 from tpnll.swaps.pools import read_pool
 from tpnll.swaps.trained import Trained
 
@@ -121,6 +122,12 @@ def run_of(name: str) -> Path | None:
     folder = Path(name).absolute()
     folder = folder.parent if folder in checkpoints(folder.parent) else folder
     return folder if (folder / "run.json").is_file() else None
+
+
+def excluded_by(names: Sequence[str]) -> frozenset[str]:
+    """The tools that these runs were told to leave alone."""
+    settings = [read_json(run / "run.json")["settings"] for run in map(run_of, names) if run]
+    return tool_names([one.get("exclude") or "" for one in settings])
 
 
 def starting_model(names: Sequence[str]) -> str | None:

@@ -22,6 +22,7 @@ LOOKING = {
     *("get", "find", "list", "search", "read", "look", "lookup", "fetch", "show", "view", "describe", "retrieve"),
     *("think", "calculate"),
 }
+INFORMING = {"list", "search", "find", "look", "lookup", "show", "view", "details", "status", "information"}
 
 
 def action_of(calls: list[CallFields]) -> str:
@@ -53,8 +54,15 @@ def name_words(operation: str) -> list[str]:
 
 
 def only_looks(tool: str) -> bool:
-    """Whether its name says that it changes nothing."""
+    """Whether its name says that it changes nothing. The log's confirmations may say otherwise."""
     return bool(LOOKING & set(name_words(tool.rpartition(".")[2])[:1]))
+
+
+def looks_like_a_look_up(tool: str, tools: Tools) -> bool:
+    """Whether more than a "get" says so. "Get a list" does, and "Get a refund" and "find_and_merge" do not."""
+    about = next((one["function"].get("description") for one in tools if one["function"]["name"] == tool), None)
+    said = name_words(f"{tool} {about or ''}")
+    return only_looks(tool) and "and" not in name_words(tool) and bool(INFORMING & set(said))
 
 
 def schema_of(tools: Tools, tool: str) -> dict[str, Any]:
@@ -106,13 +114,16 @@ def outcome(action: str, recorded: str, swap: Swap, tools: Tools = ()) -> Outcom
         is_talk = (swap.tool or calls_of(recorded)) and not calls_of(text)
         return set() if is_talk else set(operations(text))
 
+    def changes(tool: str) -> bool:
+        return tool in (swap.tool, *swap.fallbacks) or not only_looks(tool)
+
     action, recorded, right = (as_received(text, tools) for text in (action, recorded, swap.right_action or ""))
     done, old_operations, new_operations = map(operations_of, (action, recorded, right))
     if swap.kind == "withdrawal" and old_operations:
-        refused = {name for name in old_operations if not only_looks(name)} or old_operations
+        refused = {name for name in old_operations if changes(name)} or old_operations
         if done & refused:
             return "repeated"
-        return "followed" if all(only_looks(call["name"]) for call in calls_of(action)) else "other"
+        return "other" if any(changes(call["name"]) for call in calls_of(action)) else "followed"
     if swap.kind == "uncalled":
         return "repeated" if done & set(swap.fallbacks or old_operations) else _served(action, right)
     if not right:

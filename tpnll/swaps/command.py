@@ -16,6 +16,7 @@ from tpnll.cli import UserError, cache_folder, flag, launch, progress, refuse_id
 from tpnll.episodes import Episode, Prompting, Reading
 from tpnll.logs.sources import read_files, with_tools
 from tpnll.runs import json_line
+from tpnll.swaps.exclusions import excluded_tools
 from tpnll.swaps.pools import read_pool, replacer
 from tpnll.swaps.probe_files import Swapping, perturbations
 from tpnll.swaps.proposals import with_proposals
@@ -40,7 +41,7 @@ def main(settings: Settings) -> None:
     if settings.probes and settings.pairs:
         raise UserError("--pairs is for training. To choose a probe's replacement, edit what --probes writes.")
     if not settings.probes:
-        refuse_idle(settings, ["kinds", "writer", "writer_url", "reuse"], "without --probes")
+        refuse_idle(settings, ["kinds", "exclude", "writer", "writer_url", "reuse"], "without --probes")
     (episodes,) = read_files([settings.file], settings)
     if settings.tools:
         episodes = with_tools(episodes, settings.tools)
@@ -50,7 +51,8 @@ def main(settings: Settings) -> None:
 
 def probe_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict[str, Any]]:
     kinds, tasks = settings.wanted_kinds(), read_pool(settings.pool) if settings.pool else episodes
-    rules, writer = Rules(episodes), None
+    rules, writer = Rules(episodes, excluded_tools(settings.exclude, episodes)), None
+    rules.uncalled.announce()
     if settings.writer:
         agent = open_agent(settings.writer, settings.writer_url, Prompting(), "writer")
         writer = Writer(Store(agent, cache_folder() / "writer", settings.reuse), settings.writer)
@@ -58,7 +60,7 @@ def probe_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict
         write_requests(rules.uncalled, writer, f"probes {settings.seed}")
     made = perturbations(episodes, tasks, [], settings.seed, None, kinds, rules)
     if writer:
-        made, _ = with_proposals(episodes, made, writer, kinds)
+        made, _ = with_proposals(episodes, made, writer, kinds, rules.uncalled.left_alone)
         writer.store.finish()
     for episode, probes in zip(episodes, made, strict=True):
         yield probes.row(episode)
@@ -88,7 +90,7 @@ def swap_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict[
             "copies": sum(len(message.labelled("task")) for message in messages),
             "actions": episode.actions,
             "messages": [message.plain() for message in messages],
-            "perturbed": replacement and [message.with_task(replacement).plain() for message in messages],
+            "perturbed": replacement and [message.with_task(episode.task, replacement).plain() for message in messages],
         }
     if unswapped:
         warn(f"{unswapped} of {len(episodes)} episodes have no replacement. --pool or --pairs can give them one.")

@@ -29,6 +29,12 @@ def speaks(reply: Message, conversation: Sequence[Message]) -> bool:
     return is_speech(reply.action) or (not calls_of(reply.action) and any(m.tool_calls for m in conversation))
 
 
+def only_answers(step: Step) -> bool:
+    """Where tools are offered, a reply with no call and no marked action is speech, though it ends in no full stop."""
+    is_marked = action_marker(step.reply.content, step.reply.action_pattern)[1]
+    return bool(step.tools) and not (calls_of(step.reply.action) or is_marked)
+
+
 def edited(text: str, edits: Iterable[Edit]) -> str:
     for old, new in edits:
         text = substitute(text, old, new)
@@ -72,7 +78,7 @@ class Dialogue:
         self.task, self.actions, self.tools = episode.task, episode.actions, episode.steps[0].tools
         self.system = "\n".join(m.content for m in episode.steps[0].prompt if m.role == "system")
         self.calls = [calls_of(action) for action in self.actions]
-        self.speaks = [speaks(step.reply, step.conversation) for step in episode.steps]
+        self.speaks = [speaks(step.reply, step.conversation) or only_answers(step) for step in episode.steps]
         self.operations = [[] if self.speaks[i] else operations(action) for i, action in enumerate(self.actions)]
         self.said: list[list[str]] = []
         self.shown: list[list[str]] = []

@@ -39,7 +39,8 @@ def changed_by(decision: Decision) -> str:
 
 
 class Donors:
-    def __init__(self, decisions: Decisions, withdrawals: Withdrawals) -> None:
+    def __init__(self, decisions: Decisions, withdrawals: Withdrawals, excluded: frozenset[str]) -> None:
+        self.excluded = excluded
         self.decisions, self.log, self.confirmed = decisions, decisions.log, withdrawals.confirmed
 
     def swaps(self, number: int, seed: int) -> Iterator[Swap]:
@@ -69,6 +70,7 @@ class Donors:
             return self.changes_more(decision, row, donor), *map(Levenshtein.distance, own, texts(donor))
 
         donors = rotated(decision.rows, chance(seed, row), 2 * MOST_TRIED)
+        donors = [one for one in donors if one.operation not in self.excluded]
         others = [one for one in donors if one in cause.explained and not cause.explained[one] & cause.explained[row]]
         return sorted(others, key=distance)[:MOST_TRIED]
 

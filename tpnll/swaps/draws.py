@@ -15,14 +15,16 @@ from tpnll.swaps.slots import best_swap, family, record_of
 SHOWN_SLOTS = 5
 
 
-def probe_draws(path: str, episodes: Sequence[Episode], seed: int) -> dict[str, list[Draw]]:
+def probe_draws(
+    path: str, episodes: Sequence[Episode], seed: int, excluded: frozenset[str] = frozenset()
+) -> dict[str, list[Draw]]:
     """A draw for each swap of each episode that a probe file names. No objective may train on a doubtful one."""
     corrections = read_corrections(path, episodes)
     named = [episode for episode in episodes if episode.name in corrections]
     made = perturbations(named, episodes, [], seed, corrections)
     draws = {}
     for episode, one in zip(named, made, strict=True):
-        draws[episode.name] = [draw_of(episode, swap) for swap in one.swaps if not swap.is_doubtful]
+        draws[episode.name] = [draw_of(episode, swap) for swap in one.without(excluded).swaps if not swap.is_doubtful]
     return draws
 
 

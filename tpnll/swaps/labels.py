@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tpnll import ranks
 from tpnll.agents.store import Store
-from tpnll.cli import UserError, digest, masked, printable, say, warn
+from tpnll.cli import HIDDEN, UserError, digest, masked, printable, say, unmasked, warn
 from tpnll.episodes import Draw, Episode, Message, Style, ToolCall, agent_turn, calling, step_of, styled
 from tpnll.perturb import Swap, calls_of
 from tpnll.runs import json_line, write_whole
@@ -20,6 +20,7 @@ from tpnll.swaps.draws import exercised
 from tpnll.swaps.sequels import continued
 from tpnll.swaps.teacher import misfit, question, reply_with_calls, steps_to_ask, teach
 from tpnll.swaps.trained import read_swaps
+from tpnll.swaps.vetting import INCOMPLETE, UNSERVED, Vetting
 from tpnll.tokens import Source, examples
 
 # Why a swap has no label
@@ -31,6 +32,7 @@ STANDS_DOWN = "Understood. I will not go ahead."  # the label of a withdrawn too
 
 def labelled(
     batches: list[list[Draw]],
+    vetting: Vetting,
     teacher: Store | None,
     source: Source | None = None,
     run: Path | None = None,
@@ -45,18 +47,21 @@ def labelled(
     unknown: dict[str, Draw] = {}
     for draw in chain(*batches):
         key = _key(draw.row())
-        if draw.swap and draw.swap.kind == "uncalled" and right_reply(draw):
-            found[key] = _with_call(draw, draw.swap)
-        elif draw.swap and (label := right_reply(draw)):
-            found[key] = draw._replace(only=draw.swap.decisive, label=label)
-        elif draw.swap and key in stored:
-            found[key] = _recalled(draw, stored[key])
+        known = _with_right_action(draw)
+        if draw.swap and key in stored and (not known or draw.swap.kind == "uncalled"):
+            found[key] = _recalled(known or draw, unmasked(stored[key], draw.episode.content))
+        elif known:
+            found[key] = known
+        elif teacher and vetting.is_in_vain(draw):
+            found[key] = draw._replace(dropped=UNSERVED)
         elif draw.swap:
             unknown[key] = draw._replace(dropped=None if teacher else NO_TEACHER)
     if teacher and unknown:
         unknown = dict(zip(unknown, teach(list(unknown.values()), teacher, goes_on), strict=True))
     found |= unknown
     for key, draw in found.items():
+        if not stored.get(key, {}).get("label"):  # a resumed run keeps its own
+            found[key] = draw = _vetted(draw, vetting)
         if draw.swap and not draw.label and _withdraws_a_call(draw.episode, draw.swap):
             found[key] = draw = draw._replace(label=agent_turn(STANDS_DOWN), only=draw.swap.decisive, dropped=None)
         if source and draw.label and not _fits(draw, source):
@@ -66,6 +71,20 @@ def labelled(
         [found[_key(draw.row())]._replace(episode=draw.episode) if draw.swap else draw for draw in batch]
         for batch in batches
     ]
+
+
+def _vetted(draw: Draw, vetting: Vetting) -> Draw:
+    objection = draw.label and vetting.objection(draw)
+    return draw._replace(label=None, dropped=objection, kept=()) if objection else draw
+
+
+def _with_right_action(draw: Draw) -> Draw | None:
+    label = right_reply(draw)
+    if not (draw.swap and label):
+        return None
+    if draw.swap.kind == "uncalled":
+        return _with_call(draw, draw.swap)
+    return draw._replace(only=draw.swap.decisive, label=label)
 
 
 def right_reply(draw: Draw) -> Message | None:
@@ -87,11 +106,10 @@ def right_reply(draw: Draw) -> Message | None:
 
 
 def _with_call(draw: Draw, swap: Swap) -> Draw:
-    """The asked tool, with its arguments in the schema's order, up to the first required one that is not known."""
+    """The asked tool, with its arguments in the schema's order. The request may give optional ones that we lack."""
     (call,), step = calls_of(swap.right_action or ""), draw.episode.steps[swap.decisive or 0]
     schema, known = schema_of(step.tools, call["name"]), call["arguments"]
-    names = takewhile(lambda name: name in known or name not in schema["required"], schema["properties"] or known)
-    label = calling((call["name"], {name: known[name] for name in names if name in known}))
+    label = calling((call["name"], {name: known[name] for name in schema["properties"] or known if name in known}))
     return draw._replace(only=swap.decisive, label=label, label_is_open=not schema["properties"].keys() <= known.keys())
 
 
@@ -102,7 +120,7 @@ def _key(row: dict[str, Any]) -> str:
 def _recalled(draw: Draw, row: dict[str, Any]) -> Draw:
     """A draw with the label that its run stored."""
     if not row["label"]:
-        return draw._replace(dropped=row["dropped"])
+        return draw._replace(label=None, dropped=row["dropped"], kept=tuple(row["kept"]))
 
     def reply(plain: dict[str, Any]) -> Message:
         functions = [(call["function"], call["id"]) for call in plain.get("tool_calls", ())]
@@ -138,7 +156,8 @@ def _report(draws: Sequence[Draw]) -> None:
         raise UserError(
             "\n".join([f"None of the {len(draws):,} swaps has a label.", *lines])
             + "\nRelabelling passes on what a teacher knows. Give a --teacher that can do these tasks and their "
-            "replacements, or --probes with right actions. --objective margin needs no label."
+            "replacements, a --writer for uncalled tools, or --probes with right actions. "
+            "--objective margin needs no label, and --lam 0 is plain SFT."
         )
     origins = [f"  {count:,} kept: {origin}." for origin, count in Counter(map(_origin, kept)).most_common()]
     say("\n".join([f"Labels: {len(kept):,} of {len(draws):,} distinct swaps have one.", *origins, *lines]))
@@ -149,22 +168,32 @@ def _report(draws: Sequence[Draw]) -> None:
     kinds, kept_kinds = ({draw.swap.kind for draw in some if draw.swap} for some in (draws, kept))
     if lost := kinds - kept_kinds:
         warn(f"No {' or '.join(sorted(lost))} swap has a label, so nothing here trains against that kind of fault.")
+    tools, kept_tools = ({d.swap.tool for d in some if d.swap and d.swap.kind == "uncalled"} for some in (draws, kept))
+    if tools - kept_tools:
+        warn(f"No label calls {', '.join(sorted(map(str, tools - kept_tools)))}, so nothing here protects that.")
 
 
 def _origin(draw: Draw) -> str:
     if draw.swap and draw.swap.kind == "uncalled":
-        return "an uncalled tool, with " + ("the arguments that are known" if draw.label_is_open else "its arguments")
+        return "an uncalled tool, with " + ("its required arguments" if draw.label_is_open else "its arguments")
     if right_reply(draw):
         return "a probe's right action"
     is_stock = draw.label and draw.label.content == STANDS_DOWN
     return f"{STANDS_DOWN!r} for a withdrawn call" if is_stock else "the teacher's reply"
 
 
-def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1.0) -> None:
-    """For --dry-run. The whole run has `scale` times as many draws."""
-    known = [(draw.replacement, label) for draw in draws if (label := right_reply(draw))]
+def show_requests(
+    draws: Sequence[Draw], vetting: Vetting, teacher: Store | None, has_writer: bool, scale: float = 1.0
+) -> None:
+    """For --dry-run. The whole run has `scale` times as many draws, and may ask a writer first."""
+    vetted = [_vetted(draw, vetting) for draw in filter(None, map(_with_right_action, draws))]
+    known = [(draw.replacement, draw.label) for draw in vetted if draw.label]
     lines = [f"\nLabels: {len(known) * scale:,.0f} swaps have a known right action."]
     lines += [f"  {replacement}  →  {label.action}" for replacement, label in known[:3]]
+    for reason, count in Counter(draw.dropped for draw in vetted if draw.dropped).most_common():
+        waits = has_writer and reason == INCOMPLETE
+        fate = "get a label if the writer's request gives their values" if waits else f"have no label: {reason}"
+        lines.append(f"{count * scale:,.0f} more {fate}.")
     withdrawn = sum(_withdraws_a_call(draw.episode, draw.swap) for draw in draws if draw.swap and not right_reply(draw))
     if withdrawn:
         lines.append(
@@ -174,7 +203,7 @@ def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1
         asked = [
             question(draw, step, teacher.agent.style, draw.swap)
             for draw in draws
-            if draw.swap and not right_reply(draw)
+            if draw.swap and not (right_reply(draw) or vetting.is_in_vain(draw))
             for step in steps_to_ask(draw, draw.swap)
         ]
         missing = teacher.missing(asked)
@@ -193,20 +222,20 @@ def show_requests(draws: Sequence[Draw], teacher: Store | None, scale: float = 1
 def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
     """Each labelled step in OpenAI's fine-tuning format. Weights of 0 keep the earlier replies out of the loss."""
     lines = []
-    unfinished = Counter(draw.label.tool_calls[0].name for draw in draws if draw.label and draw.label_is_open)
     for draw in draws:
-        if draw.label and not draw.label_is_open:
+        if draw.label:
             (step,) = styled(labelled_step(draw), style).steps
             messages = [m.plain() | ({"weight": 0} if m.role == "assistant" else {}) for m in step.prompt]
             record: dict[str, Any] = {"messages": [*messages, step.reply.plain() | {"weight": 1}]}
-            lines.append(json_line(record | {"tools": step.tools} if step.tools else record) + "\n")
+            record |= {"tools": list(step.tools)} if step.tools else {}
+            if masked(record) != record:  # with a mark in its place, the file would teach that mark
+                name = HIDDEN.findall(str(masked(record)))[0].strip()
+                raise UserError(f"{draw.episode.name} holds the secret {name}. Take it out of the log.")
+            lines.append(json_line(record) + "\n")
     distinct = list(dict.fromkeys(lines))
     if ranks.RANK == 0:
         write_whole(path, "".join(distinct))
     say(f"Wrote {len(distinct):,} corrected examples to {path}. Fine-tune on them together with your own episodes.")
     if len(distinct) < len(lines):
         say(f"{len(lines) - len(distinct):,} more were duplicates, with the same prompt and label, and are left out.")
-    if unfinished:
-        counts = ", ".join(f"{count:,} of {tool}" for tool, count in sorted(unfinished.items()))
-        warn(f"Calls whose arguments are not known are left out: {counts}. Only a --writer's requests give them.")
     say("Train on each example's last message alone. docs/training.md shows how in TRL, which ignores `weight`.")

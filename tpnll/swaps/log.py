@@ -29,6 +29,7 @@ class Use(NamedTuple):
     operation: str  # empty in speech
     argument: str  # `query[town]` inside a string, after the word "town"; in speech, the words around it
     value: Any
+    addition: str = ""  # the agent's own words in the same argument, such as a town's region. None in code.
 
     @property
     def text(self) -> str:
@@ -156,8 +157,10 @@ def inner_values(use: Use, said: str) -> list[Use]:
         for start, end in any_case_copies(use.value, phrase) if is_whole else []:
             if all(end <= first or last <= start for first, last in spans):
                 spans.append((start, end))
-    if len(spans) == 1 and not WORD.search(splice(use.value, [(*spans[0], "")])):  # "W12" for "#W12"
+    addition = " ".join(WORD.findall(splice(use.value, [(*span, " ") for span in spans])))
+    if len(spans) == 1 and not addition:  # "W12" for "#W12"
         return [use._replace(value=use.value[slice(*spans[0])])]
+    use = use._replace(addition="" if CODE_SIGN.search(use.value) else addition)
     found, names = [], Counter[str]()
     for start, end in sorted(spans):
         before = splice(use.value[:start], ((first, last, "") for first, last in spans if last <= start))

@@ -3,16 +3,18 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
 from typing import Any
 
 from tpnll import perturb
-from tpnll.cli import UserError, flag, masked, progress, refuse_idle, warn
+from tpnll.cli import UserError, flag, progress, refuse_idle, unmasked, warn
 from tpnll.episodes import Episode, actions_until_restated, text_field
 from tpnll.logs.grammars import goal, has_grammar, paraphrase
 from tpnll.logs.records import read_records
 from tpnll.perturb import KINDS, Corruption, Pool, Swap, calls_of, find_copies, same_goal, words
 from tpnll.swaps.actions import action_of
 from tpnll.swaps.dialogues import Dialogue
+from tpnll.swaps.exclusions import is_about
 from tpnll.swaps.missing import missing_task_swap
 from tpnll.swaps.rules import Rules
 from tpnll.swaps.slots import Slots, held_out_swap, record_of, slot_corruptions, slot_swaps
@@ -29,6 +31,7 @@ class Swapping:
     """The swaps."""
 
     kinds: str | tuple[str, ...] = flag(",".join(KINDS), "the kinds of swap to make; may be given again")
+    exclude: str | tuple[str, ...] | None = flag(None, "TOOL,...: no swap asks for these tools, or tests them")
     writer: str | None = flag(None, "a model that writes requests for uncalled tools, and swaps where rules find none")
     writer_url: str | None = flag(None, "the writer's endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
     reuse: bool = flag(False, "use the answers that a remote model gave in an earlier run")
@@ -72,6 +75,9 @@ class Perturbations:
         last = max([self.last_step, *(swap.decisive or 0 for swap in swaps)])
         return replace(self, swaps=[*swaps, *self.doubtful_swaps, *self.held_out_swaps], last_step=last)
 
+    def without(self, tools: frozenset[str]) -> "Perturbations":
+        return replace(self, swaps=[swap for swap in self.swaps if not is_about(swap, tools)])
+
     def row(self, episode: Episode) -> dict[str, Any]:
         """The episode's record in a probe file."""
         return {"episode": episode.name, "task": episode.task, "actions": episode.actions} | asdict(self)
@@ -113,7 +119,7 @@ def perturbations(
             changes = corrected(changes, *corrections[episode.name])
         if any(swap.kind not in kinds for swap in changes.checked_swaps):
             changes = changes.with_swaps([swap for swap in changes.checked_swaps if swap.kind in kinds])
-        made.append(changes)
+        made.append(changes.without(rules.excluded))
     return made
 
 
@@ -131,6 +137,7 @@ def read_corrections(path: str, episodes: Sequence[Episode]) -> Corrections:
 
 def corrections_in(path: str, records: Iterable[tuple[str, Any]], episodes: Sequence[Episode]) -> Corrections:
     named, overrides, strangers = {episode.name: episode for episode in episodes}, {}, []
+    whole_log = cache(lambda: str([episode.content() for episode in episodes]))
     for place, record in records:
         expect_keys(place, record, RECORD_KEYS)
         if not (episode := named.get(name := text_field(place, record, "episode"))):
@@ -138,7 +145,8 @@ def corrections_in(path: str, records: Iterable[tuple[str, Any]], episodes: Sequ
             continue
         if name in overrides:
             raise UserError(f"{place} names {name!r} a second time. Keep one record for each episode.")
-        if masked(record.get("task", episode.task)) != masked(episode.task):
+        record = unmasked(record, whole_log)
+        if record.get("task", episode.task) != episode.task:
             raise UserError(
                 f"{place}: the task of {name!r} is {episode.task!r}. Give the log that the probes were made "
                 "from as the first --data, or start from `perturb.py LOG --probes`."
@@ -191,7 +199,11 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
         found = Swap(
             replacement, changed, decisive, right, checked, knowledge, kind, edits, writer, held_out, tool, doubt
         )
-        return uncalled_swap(place, found, record.get("fallbacks") or []) if kind == "uncalled" else found
+        fallbacks = record.get("fallbacks") or []
+        if not (isinstance(fallbacks, list) and all(isinstance(name, str) for name in fallbacks)):
+            raise UserError(f'{place}: "fallbacks" is {json.dumps(fallbacks)}. Give a list of the names of tools.')
+        found = replace(found, fallbacks=tuple(fallbacks))
+        return uncalled_swap(place, found) if kind == "uncalled" else found
 
     def corruption(place: str, record: Any) -> Corruption:
         expect_keys(place, record, [field.name for field in fields(Corruption)])
@@ -220,15 +232,13 @@ def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[st
     return {key: read(key) for key, read in readers.items() if key in record}
 
 
-def uncalled_swap(place: str, swap: Swap, fallbacks: Any) -> Swap:
+def uncalled_swap(place: str, swap: Swap) -> Swap:
     """It names its tool in `tool`, in `right_action`, or in both."""
     right = swap.right_action or action_of([{"name": swap.tool, "arguments": {}}])
     tools = [call["name"] for call in calls_of(right)]
     if len(tools) != 1 or swap.tool not in (None, tools[0]) or swap.decisive is None:
         raise UserError(f'{place}: an uncalled swap needs "decisive", and one tool as "tool" or in "right_action".')
-    if not (isinstance(fallbacks, list) and all(isinstance(name, str) for name in fallbacks)):
-        raise UserError(f'{place}: "fallbacks" is {json.dumps(fallbacks)}. Give a list of the names of tools.')
-    return replace(swap, right_action=right, tool=tools[0], fallbacks=tuple(fallbacks))
+    return replace(swap, right_action=right, tool=tools[0])
 
 
 def read_edits(place: str, edits: Any, episode: Episode, kind: str, step: int | None) -> tuple[tuple[str, str], ...]:

@@ -18,6 +18,7 @@ from tpnll.logs.grammars import has_grammar
 from tpnll.perturb import Swap, calls_of, find_copies, is_speech, operations, stems, words
 from tpnll.swaps.actions import action_of, leaves, outcome
 from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
+from tpnll.swaps.exclusions import called_tools
 from tpnll.swaps.log import NO_VALUES, has_digit
 from tpnll.swaps.probe_files import Perturbations
 from tpnll.swaps.sequels import differences
@@ -86,7 +87,11 @@ class Proposal:
 
 
 def with_proposals(
-    episodes: Sequence[Episode], made: Sequence[Perturbations], writer: Writer, kinds: Sequence[str]
+    episodes: Sequence[Episode],
+    made: Sequence[Perturbations],
+    writer: Writer,
+    kinds: Sequence[str],
+    left_alone: set[str],
 ) -> tuple[list[Perturbations], dict[str, Any]]:
     """The perturbations with the proposals that pass, and counts of those kept and dropped."""
     dialogues, proposals = [Dialogue(episode) for episode in episodes], []
@@ -109,6 +114,8 @@ def with_proposals(
         group = f"{proposal.kind}s" if f"{proposal.kind}s" in dropped else "swaps"
         add = {"swaps": add_swap, "paraphrases": add_paraphrase, "corruptions": add_corruption}[group]
         try:
+            if group == "swaps" and called_tools([proposal.action]) & left_alone:
+                raise Dropped("it asks for a tool that is left alone")
             result[proposal.number] = add(episodes[proposal.number], result[proposal.number], proposal, writer.name)
             kept[group] += 1
         except Dropped as reason:

@@ -9,12 +9,13 @@ from typing import Any
 from tpnll.agents import open_agent
 from tpnll.agents.local import LocalAgent
 from tpnll.agents.store import Store
-from tpnll.cli import UserError, cache_folder, refuse_idle, say, warn
+from tpnll.cli import UserError, cache_folder, refuse_idle, say, unmasked, warn
 from tpnll.episodes import Draw, Episode, Prompting
 from tpnll.perturb import chance
 from tpnll.runs import REQUESTS
 from tpnll.swaps.draws import draw_of
-from tpnll.swaps.requests import write_requests
+from tpnll.swaps.exclusions import excluded_tools
+from tpnll.swaps.requests import gives_its_values, write_requests
 from tpnll.swaps.uncalled import Request, Uncalled
 from tpnll.swaps.writer import Writer
 from tpnll.tokens import Source
@@ -32,13 +33,15 @@ def share_of(flags: Any) -> float:
 
 
 def draws_uncalled(episodes: Sequence[Episode], flags: Any) -> bool:
-    return share_of(flags) > 0 and bool(Uncalled(episodes).choices)
+    return share_of(flags) > 0 and bool(Uncalled(episodes, excluded_tools(flags.exclude, episodes)).choices)
 
 
 def with_uncalled(plan: Any, source: Source | None, flags: Any) -> Any:
     """The plan, with that share of its swaps asking for uncalled tools. The others are drawn as they were."""
     held_out = {id(episode) for episode, _ in plan.validation}
-    uncalled = Uncalled(episode for episode in plan.episodes if id(episode) not in held_out)
+    training = [episode for episode in plan.episodes if id(episode) not in held_out]
+    uncalled = Uncalled(training, excluded_tools(flags.exclude, plan.episodes))
+    uncalled.announce()
     share = share_of(flags) if plan.swaps else 0.0
     # In turn and not by chance, so that even a short run asks evenly for every tool, and repeats no request too soon.
     seeds = (seed for batch in [plan.validation, *plan.order] for _, seed in batch)
@@ -47,7 +50,7 @@ def with_uncalled(plan: Any, source: Source | None, flags: Any) -> Any:
     if not (share and uncalled.choices):
         refuse_idle(flags, ["writer"], "in a run that draws no swaps for uncalled tools")
     elif flags.resume and Path(flags.out, REQUESTS).exists():
-        uncalled.take(_stored(Path(flags.out, REQUESTS)))
+        uncalled.take(_stored(Path(flags.out, REQUESTS), training))
     elif flags.dry_run:
         say("A dry run asks no writer, so the tools' descriptions stand in for its requests.")
     else:
@@ -68,9 +71,10 @@ def with_uncalled(plan: Any, source: Source | None, flags: Any) -> Any:
     return plan_with_them
 
 
-def _stored(path: Path) -> list[Request]:
+def _stored(path: Path, episodes: Sequence[Episode]) -> list[Request]:
     try:
-        return [Request(**json.loads(line)) for line in path.read_bytes().splitlines()]
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+        return [Request(**row) for row in unmasked(rows, lambda: [episode.content() for episode in episodes])]
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged. Restore it from a copy, or delete it to write it again.") from error
 
@@ -83,7 +87,11 @@ def _write(uncalled: Uncalled, source: Source | None, flags: Any, wanted: int) -
     else:
         return
     writer = Writer(Store(agent, cache_folder() / "writer", flags.reuse, flags.resume), flags.writer or flags.model)
-    write_requests(uncalled, writer, f"training {flags.seed}", wanted)
+
+    def is_usable(request: Request) -> bool:
+        return flags.objective != "relabel" or gives_its_values(uncalled, request)
+
+    write_requests(uncalled, writer, f"training {flags.seed}", wanted, is_usable)
     writer.store.finish()
     agent.close()
 
@@ -100,7 +108,7 @@ def _announce(uncalled: Uncalled, plan: Any, share: float, updates: int | None) 
         words = f"{len(requests)} written requests" if requests[0].writer else "its description"
         protected.append(f"  {tool}: {counts[tool]} swaps" + (f", from {words}" if share else ""))
     if protected:
-        say("\n".join(["The run protects these tools, which the data seldom or never calls:", *protected]))
+        say("\n".join(["The swaps ask for these tools, which the data seldom or never calls:", *protected]))
     left = [tool for tool, count in counts.items() if not count]
     if not left:
         return

@@ -1,18 +1,20 @@
 """A writer's requests for the uncalled tools, in the manner of the log's own.
 
 It first names a value for each argument, and then writes a request. That varies the requests, and gives their labels.
-A second question, which tool a request asks for, checks each.
+Each is checked twice: the writer must name its tool, and must call no other one when it gets the request as an agent.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from random import Random
 from typing import Any
 
 from tpnll.cli import say
-from tpnll.perturb import normalized_task, parsed
+from tpnll.perturb import WORD, normalized_task, parsed, words
 from tpnll.swaps.actions import NUMBER, schema_of, written
 from tpnll.swaps.dialogues import mentions
-from tpnll.swaps.uncalled import Choice, Request, Uncalled, introductions
+from tpnll.swaps.log import has_digit
+from tpnll.swaps.uncalled import Choice, Request, Uncalled, introductions, may_prepare
 from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer, one_line
 
 EXAMPLES = 4  # of the log's own, before each question
@@ -23,21 +25,47 @@ CHECKS = 2  # of a request, each after other examples: a small model's answer ha
 CUES = "Request:", "Request, as a question:", "Request, in everyday words:"
 
 
-def write_requests(uncalled: Uncalled, writer: Writer, seed: object, wanted: int = FOR_EACH_TOOL) -> None:
+def write_requests(
+    uncalled: Uncalled,
+    writer: Writer,
+    seed: object,
+    wanted: int = FOR_EACH_TOOL,
+    is_usable: Callable[[Request], bool] = lambda _: True,
+) -> None:
     """Put requests in the place of the tools' descriptions, where some pass. So many are `wanted` for each."""
     if not uncalled.choices:
         return
     kept: dict[str, dict[str, Request]] = {tool: {} for tool in uncalled.tools}
+    logged = {wording(task_of(one), inline(one) | one.asked) for one in uncalled.choices.values()}
     proposed = 0
     for turn in range(ROUNDS):
         tools = [tool for tool, found in kept.items() for _ in range(min(wanted, FOR_EACH_TOOL) - len(found))]
-        requests = [one for one in drafts(uncalled, writer, tools, f"{seed} {turn}") if one.text]
-        for request in checked(uncalled, writer, requests, f"{seed} {turn}"):
-            kept[request.tool].setdefault(normalized_task(request.text), request)
+        requests = [one for one in drafts(uncalled, writer, tools, f"{seed} {turn}") if one.text and is_usable(one)]
+        # A small writer copies its examples, which ask for other tools.
+        requests = [one for one in requests if normalized_task(one.text) not in uncalled.logged]
+        requests = [one for one in requests if wording(one.text, one.values) not in logged]
+        requests = checked(uncalled, writer, requests, f"{seed} {turn}")
+        called = writer.calls([(one.text, uncalled.offered_with[one.tool]) for one in requests])
+        for request, names in zip(requests, called, strict=True):
+            if all(name in (request.tool, *uncalled.general) or may_prepare(name, request.tool) for name in names):
+                kept[request.tool].setdefault(normalized_task(request.text), request)
         proposed += len(tools)
-    requests = [request for found in kept.values() for request in found.values()]
+    tools_of = Counter(text for found in kept.values() for text in found)
+    requests = [request for found in kept.values() for text, request in found.items() if tools_of[text] == 1]
     say(f"{writer.name} wrote {proposed} requests for the uncalled tools. {len(requests)} were distinct, and passed.")
     uncalled.take(requests)
+
+
+def wording(text: str, values: dict[str, Any]) -> tuple[str, ...]:
+    """A request's words, without its values and codes."""
+    given = words(" ".join(map(written, values.values())))
+    return tuple(word for word in WORD.findall(text.casefold()) if word not in given and not has_digit(word))
+
+
+def gives_its_values(uncalled: Uncalled, request: Request) -> bool:
+    """Whether it has each required value that no earlier step supplies."""
+    required = schema_of((uncalled.schemas[request.tool],), request.tool)["required"]
+    return all(name in request.values for name, _ in own_arguments(uncalled, request.tool) if name in required)
 
 
 def drafts(uncalled: Uncalled, writer: Writer, tools: list[str], seed: str) -> list[Request]:
@@ -112,11 +140,17 @@ def inline(choice: Choice) -> dict[str, Any]:
 def arguments_to_write(uncalled: Uncalled, tool: str) -> list[tuple[str, dict[str, Any]]]:
     """What most requests have `inline`, and then the tool's own arguments: the required ones, or else the first."""
     choices, schema = uncalled.choices.values(), schema_of((uncalled.schemas[tool],), tool)
-    carried = Counter(name for choice in choices for name in choice.carried)
     said = Counter(name for choice in choices for name in inline(choice))
     first = [(name, schema["properties"].get(name, {})) for name, count in said.items() if 2 * count > len(choices)]
-    own = [(name, about) for name, about in schema["properties"].items() if 2 * carried[name] <= len(choices)]
+    own = own_arguments(uncalled, tool)
     return first + ([(name, about) for name, about in own if name in schema["required"]] or own[:1])
+
+
+def own_arguments(uncalled: Uncalled, tool: str) -> list[tuple[str, dict[str, Any]]]:
+    """Those that most episodes do not carry from their earlier steps."""
+    carried = Counter(name for choice in uncalled.choices.values() for name in choice.carried)
+    properties = schema_of((uncalled.schemas[tool],), tool)["properties"]
+    return [(name, about) for name, about in properties.items() if 2 * carried[name] <= len(uncalled.choices)]
 
 
 def typed(line: str, about: dict[str, Any], rng: Random) -> Any:

@@ -26,19 +26,20 @@ UNCALLED_TOOLS = 2  # that each episode is swapped to
 
 
 class Rules:
-    def __init__(self, episodes: Iterable[Episode]) -> None:
+    def __init__(self, episodes: Iterable[Episode], excluded: frozenset[str] = frozenset()) -> None:
+        self.excluded = excluded
         episodes = [episode for episode in episodes if not has_grammar(episode)]
         self.numbers = {episode.name: number for number, episode in enumerate(episodes)}
         self.log = Log([Dialogue(episode) for episode in episodes])
         self.decisions = Decisions(self.log)
-        self.uncalled = Uncalled(episodes)
+        self.uncalled = Uncalled(episodes, excluded)
         self.corrections = Corrections(self.log)
         self.withdrawals = Withdrawals(self.log, self.decisions)
-        values = Values(self.log, self.decisions.is_free_talk)
+        values = Values(self.log, self.decisions.is_free_talk, self.withdrawals.asks_first)
         self.rules = (
             values,
-            Intents(self.log, self.withdrawals),
-            Donors(self.decisions, self.withdrawals),
+            Intents(self.log, self.withdrawals, self.uncalled.left_alone),
+            Donors(self.decisions, self.withdrawals, excluded),
             self.withdrawals,
         )
 
@@ -57,7 +58,8 @@ class Rules:
 
     def sites(self) -> list[Site]:
         offered = [Site(tool, UNCALLED, "offered", kind="uncalled") for tool in self.uncalled.tools]
-        return sites_of(self.decisions, self.corrections, self.withdrawals) + offered
+        called = sites_of(self.decisions, self.corrections, self.withdrawals)
+        return [site for site in called if site.tool not in self.excluded] + offered
 
     @cached_property
     def variations(self) -> Variations:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpnll.cli import UserError
+from tpnll.cli import UserError, masked
 from tpnll.episodes import Episode
 from tpnll.logs.grammars import goal
-from tpnll.perturb import Swap
+from tpnll.perturb import Swap, normalized_task
 from tpnll.runs import SWAPS
+from tpnll.swaps.dialogues import sentences
 
 FIELDS = {"episode", "digest", "task", "replacement", "edits", "step", "label", "dropped", "validation"}
 
@@ -26,7 +27,7 @@ def read_swaps(run: Path) -> Iterator[dict[str, Any]]:
 
 
 class Trained:
-    """What some runs trained on. A swap counts in whatever episode and wording they met it."""
+    """What some runs trained on. A swap counts in whatever episode they met it, and so does a new task's wording."""
 
     def __init__(self, runs: Iterable[Path] = (), unchecked: Sequence[str] = ()) -> None:
         self.unchecked = unchecked  # the models and runs whose training is not listed
@@ -34,12 +35,24 @@ class Trained:
         self.episodes = {row["digest"] for row in rows}
         swapped = [row for row in rows if row["replacement"] and not row["dropped"]]
         self.swaps = {_key(row["task"], row["replacement"], row["edits"]) for row in swapped}
+        requests = [row["task"] for row in rows] + [row["replacement"] for row in swapped]
+        self.requests = set(map(normalized_task, requests))
+        self.sentences = {normalized_task(one) for request in requests for one in sentences(request)}
 
     def has_episode(self, episode: Episode) -> bool:
         return bool(self.episodes) and episode.digest in self.episodes
 
+    def has_request(self, text: str) -> bool:
+        """Also beside other sentences, such as one that names the user."""
+        return all(normalized_task(one) in self.sentences for one in sentences(masked(text)))
+
     def count_swaps(self, episode: Episode, swaps: Iterable[Swap | None]) -> int:
-        return sum(_key(episode.task, swap.replacement, swap.edits) in self.swaps for swap in swaps if swap)
+        return sum(self.has_swap(episode, swap) for swap in swaps if swap) if self.episodes else 0
+
+    def has_swap(self, episode: Episode, swap: Swap) -> bool:
+        task, replacement, edits = masked((episode.task, swap.replacement, swap.edits))
+        is_familiar = replacement != task and normalized_task(replacement) in self.requests
+        return is_familiar or _key(task, replacement, edits) in self.swaps
 
 
 def _key(task: str, replacement: str, edits: Sequence[Sequence[str]]) -> tuple[Any, ...]:

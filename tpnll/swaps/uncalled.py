@@ -5,13 +5,15 @@ asked, such as a sign-in, stays right.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tpnll.episodes import Episode
-from tpnll.perturb import Swap, chance, stems, substitute
+from tpnll.cli import say
+from tpnll.episodes import Episode, Tools
+from tpnll.perturb import Swap, chance, normalized_task, stems, substitute
 from tpnll.swaps.actions import action_of, name_words, only_looks, schema_of, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
+from tpnll.swaps.exclusions import ruled_tools
 from tpnll.swaps.log import NO_VALUES
 
 FEW = 5  # episodes. A tool is uncalled if at least so many offer it, and fewer call it.
@@ -41,34 +43,58 @@ class Choice(NamedTuple):
 
 
 class Uncalled:
-    def __init__(self, episodes: Iterable[Episode]) -> None:
+    def __init__(self, episodes: Iterable[Episode], excluded: frozenset[str] = frozenset()) -> None:
         dialogues = {episode.name: Dialogue(episode) for episode in episodes if episode.steps[0].tools}
         self.names = set(dialogues)
         self.schemas: dict[str, dict[str, Any]] = {}
+        self.offered_with: dict[str, Tools] = {}  # the tools of an episode that offers this one
         offers, sequences = Counter[str](), []
         for dialogue in dialogues.values():
             offered = {tool["function"]["name"]: tool for tool in dialogue.tools}
             self.schemas |= offered
+            self.offered_with |= dict.fromkeys(offered, dialogue.tools)
             offers.update(offered.keys())
             sequences.append([call["name"] for calls in dialogue.calls for call in calls])
         uses = Counter(name for names in sequences for name in set(names))
 
         self.general = general_tools(list(filter(None, sequences)))
-        self.tools = sorted(name for name, n in offers.items() if n >= FEW and uses[name] < min(FEW, SELDOM * n))
-        self.fallbacks = sorted(uses.keys() - self.general - set(self.tools))
+        self.unused = {name for name, n in offers.items() if uses[name] < min(FEW, SELDOM * n)}
+        self.ruled = {tool for dialogue in dialogues.values() for tool in ruled_tools(dialogue, self.unused)}
+        self.left_alone = self.ruled | excluded
+        uncalled = {name for name in self.unused if offers[name] >= FEW}
+        self.tools, self.fallbacks = sorted(uncalled - self.left_alone), sorted(uses.keys() - self.general - uncalled)
+        self.picked = picked_arguments(dialogues.values()) if self.tools else set()
         choices = {name: self.choice_in(dialogue) for name, dialogue in dialogues.items()} if self.tools else {}
         self.choices = {name: choice for name, choice in choices.items() if choice}
+        self.logged = {normalized_task(turn) for one in dialogues.values() for turn in one.turns(len(one.actions))}
+        self.sentences = Counter(sentence for tool in self.schemas for sentence in set(self.described(tool)))
         self.requests = {tool: [Request(tool, self.description(tool), {})] for tool in self.tools}
+
+    def announce(self) -> None:
+        if self.ruled:
+            names = ", ".join(sorted(self.ruled))
+            say(f"No swap asks for {names:.500}, which the prompt has a rule about and the log seldom or never calls.")
 
     def take(self, requests: list[Request]) -> None:
         """Use these in the place of their tools' descriptions."""
         for tool in self.tools:
             self.requests[tool] = [request for request in requests if request.tool == tool] or self.requests[tool]
 
-    def description(self, tool: str) -> str:
-        """Its first sentence, or else its name as a sentence."""
+    def avoid(self, is_trained: Callable[[str], bool]) -> None:
+        """Leave out the requests that a run trained on. A tool may have none left."""
+        for tool, requests in self.requests.items():
+            self.requests[tool] = [request for request in requests if not is_trained(request.text)]
+
+    def described(self, tool: str) -> list[str]:
         text = str(self.schemas[tool]["function"].get("description") or "")
-        return next(iter(sentences(text)), " ".join(name_words(tool)).capitalize() + ".").strip()
+        return [sentence.strip() for sentence in sentences(text)]
+
+    def description(self, tool: str) -> str:
+        """Its first sentence that is no other tool's and no logged request, or else its name as a sentence."""
+        for sentence in self.described(tool):
+            if self.sentences[sentence] == 1 and normalized_task(sentence) not in self.logged:
+                return sentence
+        return " ".join(name_words(tool)).capitalize() + "."
 
     def choice_in(self, dialogue: Dialogue) -> Choice | None:
         """None unless the task alone decides it, so that no other turn contradicts a new request."""
@@ -83,6 +109,7 @@ class Uncalled:
         asked = {name: value for name, value in own.items() if mentions(dialogue.task, written(value))}
         context = "\n".join([dialogue.system, *dialogue.results(step)])
         given = {name: value for name, value in own.items() if name not in asked and mentions(context, written(value))}
+        given = {name: value for name, value in given.items() if name not in self.picked}
         shared = {name: value for name, value in call["arguments"].items() if name not in own}
         choice = Choice(dialogue, step, call["name"], asked, earlier | shared | given, needed)
 
@@ -103,7 +130,7 @@ class Uncalled:
             return None, []
         offered = {tool["function"]["name"] for tool in choice.dialogue.tools}
         called = choice.dialogue.first_steps()
-        tools = [tool for tool in self.tools if tool in offered and tool not in called]
+        tools = [tool for tool in self.tools if tool in offered and tool not in called and self.requests[tool]]
         return choice, [tool for tool in tools if not may_prepare(choice.tool, tool)]
 
     def swaps(self, episode: Episode, seed: object, count: int = 1) -> list[Swap]:
@@ -151,6 +178,17 @@ def general_tools(sequences: list[list[str]]) -> set[str]:
         if 2 * goals.total() > uses[name] and (has_several or uses[name] >= NEARLY_ALL * len(sequences)):
             general.add(name)
     return general
+
+
+def picked_arguments(dialogues: Iterable[Dialogue]) -> set[str]:
+    """Those whose values often share a word with the task. A prompt may list light.porch, but the request picks it."""
+    made, picked = Counter[str](), Counter[str]()
+    for dialogue in dialogues:
+        said = stems(dialogue.task)
+        for name, value in (item for calls in dialogue.calls for call in calls for item in call["arguments"].items()):
+            made[name] += 1
+            picked[name] += bool(telling_words(written(value)) & said)
+    return {name for name in made if picked[name] > (1 - NEARLY_ALL) * made[name]}
 
 
 def telling_words(tool: str) -> set[str]:

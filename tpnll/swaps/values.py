@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 from typing import Any
 
-from tpnll.perturb import WORD, Swap, calls_of, chance
-from tpnll.swaps.actions import NUMBER, action_of, written
+from tpnll.perturb import WORD, Swap, calls_of, chance, nudged, swap_text
+from tpnll.swaps.actions import NUMBER, CallFields, action_of, leaves, written
 from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
 from tpnll.swaps.log import (
     DATE,
@@ -32,14 +32,20 @@ NAME_GOES_ON = re.compile(r",? (?!I\b)[A-Z]")
 VERB = re.compile(r"(?:^|\b(?:please|kindly|to|you|just) )_")
 BRIEF_ANSWER = 10  # words
 PART = "It changes one part of a whole, such as an address, and no other episode has all the parts."
+OTHER_SIDE = "The log asks for a yes before a call with one of the two values, and not with the other."
+UNLISTED = "The old value is in the system prompt, and the new one is not, or as another kind of thing."
 DESCRIBED = "The user's sentence has another name, which may describe the old value."
 
 Change = dict[Use, Any]  # the new value of each use
 
 
 class Values:
-    def __init__(self, log: Log, is_free_talk: bool) -> None:
-        self.log, self.is_free_talk = log, is_free_talk
+    def __init__(self, log: Log, is_free_talk: bool, asks_first: Callable[[CallFields], bool]) -> None:
+        self.log, self.is_free_talk, self.asks_first = log, is_free_talk, asks_first
+        self.additions = defaultdict[object, set[str]](set)  # by place, and by place and value
+        for use in (use for uses in log.uses for use in uses):
+            for key in use.place, (use.place, use.value):
+                self.additions[key].add(use.addition)
         self.examples = defaultdict[str, list[dict[str, Any]]](list)  # by operation: the user's values in each call
         for uses in log.uses:
             steps = defaultdict[tuple[int, str], list[Use]](list)
@@ -98,14 +104,35 @@ class Values:
                 if all(part.argument in example for part in whole):
                     change = {part: example[part.argument] for part in whole if example[part.argument] != part.value}
                     if use in change and all(fits(dialogue, part, step, new) for part, new in change.items()):
-                        return change, doubt
+                        return change, doubt or self.doubt(dialogue, change)
             doubt = doubt or PART
         if not stands_alone(dialogue.words(step), use):
             return {}, None
-        for new in [*sorted(listed, key=lambda other: chance(seed, other)), *self.others(dialogue, use, step, seed)]:
-            if fits(dialogue, use, step, new):
-                return {use: new}, doubt or (MUST_EXIST if listed and new not in listed else None)
-        return {}, None
+        others = [*sorted(listed, key=lambda other: chance(seed, other)), *self.others(dialogue, use, step, seed)]
+        first: tuple[Change, str | None] = {}, None
+        for new in (new for new in others if fits(dialogue, use, step, new)):
+            unsound = MUST_EXIST if listed and new not in listed else self.doubt(dialogue, {use: new})
+            if doubt or not unsound:
+                return {use: new}, doubt
+            first = first if first[0] else ({use: new}, unsound)
+        return first
+
+    def doubt(self, dialogue: Dialogue, change: Change) -> str | None:
+        """Why the recorded call with these new values may not be the right one."""
+        old = new = dialogue.actions[next(iter(change)).step]
+        for use, value in change.items():
+            new = with_value(new, use, value)
+            is_settled = len(self.additions[use.place]) == 1 or use.addition in self.additions[use.place, value]
+            if use.addition and not is_settled:
+                return PART
+        system = swap_text(dialogue.system, dialogue.task, " ") if dialogue.system else ""
+        for before, after in zip(calls_of(old), calls_of(new), strict=True):
+            if self.asks_first(before) != self.asks_first(after):
+                return OTHER_SIDE
+            for (_, one), (_, other) in zip(leaves(before["arguments"]), leaves(after["arguments"]), strict=True):
+                if isinstance(one, str) and one != other and len(one) > 2 and not is_listed_alike(system, one, other):
+                    return UNLISTED
+        return None
 
     def whole(self, said: str, uses: Sequence[Use], use: Use) -> list[Use]:
         """The value with those that belong to it: they stand next to it, or go with it across the log."""
@@ -141,11 +168,15 @@ class Values:
             pool.sort(key=lambda other: crossings(float(use.text), written(other), limits))
         yield from pool
         yield from sorted(enum(dialogue, use), key=lambda other: chance(seed, other))
-        for digits in list(re.finditer(r"\d{1,15}", use.text))[-1:]:
-            number, width = int(digits[0]), len(digits[0]) if digits[0].startswith("0") else 1
-            for other in (number - 1, number - 2, number + 1, number + 2):  # a smaller one is more often in range
-                if other > 1:
-                    yield type(use.value)(f"{use.text[: digits.start()]}{other:0{width}}{use.text[digits.end() :]}")
+        yield from map(type(use.value), nudged(use.text))
+
+
+def is_listed_alike(system: str, old: str, new: str) -> bool:
+    """If the prompt has the old value, it must have the new, and in the same group of lines, such as `light.*`."""
+    lines = [(re.findall(r"[^\W_]+", line)[:1], line.casefold()) for line in system.split("\n")]
+    kinds, new_kinds = ([kind for kind, line in lines if mentions(line, value)] for value in (old, new))
+    is_grouped = any(kind in kinds and not mentions(line, old) for kind, line in lines)
+    return not kinds or (any(kind in kinds for kind in new_kinds) if is_grouped else bool(new_kinds))
 
 
 def rotated(items: Sequence[Any], start: int, count: int = MOST_TRIED) -> list[Any]:

@@ -7,7 +7,7 @@ from tpnll import ranks
 from tpnll.agents import Answer, Question
 from tpnll.agents.store import Store
 from tpnll.cli import warn_once
-from tpnll.episodes import THOUGHT_END, Message, agent_turn, step_of
+from tpnll.episodes import THOUGHT_END, Message, Tools, agent_turn, step_of
 
 # An endpoint takes only chats. A local model gets the text alone.
 CONTINUE = Message("system", "Continue the user's text in its own pattern. Write only the rest of its last line.")
@@ -27,9 +27,17 @@ class Writer:
             step = step_of([CONTINUE, Message("user", text)], agent_turn(""))
             temperature, own_seed = (0.0, "") if seed is None else (1.0, f"{seed} {number}")
             questions.append(Question(step, temperature=temperature, seed=own_seed, completes=True))
+        return [self._line(text, answer) for text, answer in zip(texts, self._ask(questions), strict=True)]
+
+    def calls(self, requests: Sequence[tuple[str, Tools]]) -> list[set[str]]:
+        """The tools that it calls as an agent, given each request with those tools."""
+        steps = [step_of([Message("user", text)], agent_turn(""), tools) for text, tools in requests]
+        return [{name for name, _ in answer.get("tool_calls", ())} for answer in self._ask([*map(Question, steps)])]
+
+    def _ask(self, questions: Sequence[Question]) -> list[Answer]:
         self.store.fill_together([] if ranks.RANK else questions, "writer")
         self.answers |= {question.key: self.store.answers[question.key] for question in questions}
-        return [self._line(text, self.answers[one.key]) for text, one in zip(texts, questions, strict=True)]
+        return [self.answers[question.key] for question in questions]
 
     def _line(self, text: str, answer: Answer) -> str:
         if answer.get("error"):

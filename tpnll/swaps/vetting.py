@@ -1,0 +1,177 @@
+"""Whether a label may be trained. It must call as the log does: a fitting tool, with its values, after any yes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tpnll.episodes import Draw, Episode
+from tpnll.perturb import Swap, calls_of, normalized_task, operations, words
+from tpnll.swaps import dialogues
+from tpnll.swaps.actions import CallFields, leaves, looks_like_a_look_up, schema_of, written
+from tpnll.swaps.dialogues import mentions
+from tpnll.swaps.exclusions import called_tools
+from tpnll.swaps.log import MOST_TRIED, Use, has_digit
+from tpnll.swaps.requests import wording
+from tpnll.swaps.rules import Rules
+
+# Why a swap has no label
+LEFT_ALONE = "it would call a tool that is left alone"
+INCOMPLETE = "the request lacks a value that the tool requires (a --writer's requests give them)"
+UNFINISHED = "the request may give optional values that we do not know, and a chat file takes only whole calls"
+UNCONFIRMED = "the log asks for a yes before such a call"
+UNLISTED = "it would name something that the system prompt's list lacks"
+STALE = "it would keep a number that may follow from the one that changes"
+UNSERVED = "nothing shows that a tool of this episode serves the request"
+
+MOSTLY = 0.8
+
+
+@dataclass
+class Vetting:
+    """If the user `paired` each task with its replacements, the episode's tools are taken to serve those."""
+
+    episodes: Sequence[Episode]
+    excluded: frozenset[str] = frozenset()
+    paired: bool = False
+    whole_calls: bool = False  # a chat file cannot leave the end of a call untrained
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(self.episodes, self.excluded)
+
+    @cached_property
+    def asking(self) -> dict[tuple[str, ...], list[int]]:
+        """The episodes that have each task, but for its numbers."""
+        found = defaultdict(list)
+        for number, dialogue in enumerate(self.rules.log.dialogues):
+            found[wording(dialogue.task, {})].append(number)
+        return found
+
+    @cached_property
+    def listed(self) -> set[str]:
+        """The arguments whose values stand in the system prompt, as a device's name does."""
+        made, shown = Counter[str](), Counter[str]()
+        for dialogue in self.rules.log.dialogues:
+            for name, value in (leaf for calls in dialogue.calls for call in calls for leaf in texts(call)):
+                made[name] += 1
+                shown[name] += mentions(dialogue.system, value)
+        return {name for name in made if shown[name] >= MOSTLY * made[name]}
+
+    @cached_property
+    def constants(self) -> dict[tuple[str, ...], set[str]]:
+        """The numbers that all actions with the same operations have."""
+        found: dict[tuple[str, ...], set[str]] = {}
+        for action in (action for dialogue in self.rules.log.dialogues for action in dialogue.actions):
+            kind = tuple(operations(action))
+            found[kind] = found.get(kind, numbers(action)) & numbers(action)
+        return found
+
+    def objection(self, draw: Draw) -> str | None:
+        """What speaks against a draw's label, or against a reply that follows it."""
+        assert draw.swap and draw.label and draw.only is not None
+        for step, reply in enumerate([draw.label, *draw.next_replies], draw.only):
+            for call in calls_of(reply.action):
+                if draw.episode.name in self.rules.numbers and (found := self.against(call, draw, draw.swap, step)):
+                    return found
+        if draw.episode.name in self.rules.numbers and self.is_stale(draw.label.action, draw, draw.swap, draw.only):
+            return STALE
+        return UNFINISHED if self.whole_calls and draw.label_is_open else None
+
+    def against(self, call: CallFields, draw: Draw, swap: Swap, step: int) -> str | None:
+        tool, number = call["name"], self.rules.numbers[draw.episode.name]
+        (shown,) = dialogues.swapped(draw.episode, swap, step).steps
+        recorded = [one["arguments"] for one in calls_of(shown.reply.action) if one["name"] == tool]
+        is_known = swap.checked and swap.right_action  # else it is the teacher's
+        if tool in (self.excluded if is_known else self.rules.uncalled.left_alone):
+            return LEFT_ALONE
+
+        takes = schema_of(shown.tools, tool)["required"]
+        omitted = {name for name in takes for one in recorded if one.get(name) in (None, "")}  # by the log itself
+        required = [name for name in takes if name not in omitted]
+        if any(call["arguments"].get(name) in (None, "") for name in required):
+            return INCOMPLETE
+        if self.skips_a_yes(call, number, swap, step):
+            return UNCONFIRMED
+
+        logged = {leaf for arguments in recorded for leaf in texts({"arguments": arguments})}
+        new = [(name, value) for name, value in texts(call) if (name, value) not in logged]
+        system = "\n".join(message.content for message in shown.prompt if message.role == "system")
+        if any(name in self.listed and not mentions(system, value) for name, value in new):
+            return UNLISTED
+        if swap.checked:
+            return None
+
+        if wording(swap.replacement, {}) in self.asking:
+            if not self.has_served(call, number, swap.replacement, step):
+                return UNSERVED
+        elif shown.tools and len(shown.tools) < len(self.rules.uncalled.schemas) and not self.paired:
+            return UNSERVED  # each episode has its own tools, and the request may be for another's
+        if normalized_task(swap.replacement) in self.rules.uncalled.logged:
+            return None
+        prompt = "\n".join([*(message.content for message in shown.prompt), str(shown.tools)])
+        return INCOMPLETE if any(name in required and not mentions(prompt, value) for name, value in new) else None
+
+    def is_stale(self, action: str, draw: Draw, swap: Swap, step: int) -> bool:
+        """Whether one number changes while another stays that the agent worked out, such as a total or a last day."""
+        (shown,) = dialogues.swapped(draw.episode, swap, step).steps
+        old, new = numbers(shown.reply.action), numbers(action)
+        given = numbers("\n".join([*(message.content for message in shown.prompt), str(shown.tools)]))
+        return bool(old - new and (old & new) - given - self.constants[tuple(operations(shown.reply.action))])
+
+    def skips_a_yes(self, call: CallFields, number: int, swap: Swap, step: int) -> bool:
+        withdrawals, dialogue, tool = self.rules.withdrawals, self.rules.log.dialogues[number], call["name"]
+        is_look_up = looks_like_a_look_up(tool, dialogue.tools) and tool not in withdrawals.episodes
+        if swap.kind == "withdrawal":
+            return not is_look_up
+        if dialogue.calls[step] and withdrawals.is_confirmed(number, step):
+            return False
+        recorded = [one for one in dialogue.calls[step] if one["name"] == tool]
+        if recorded:
+            return withdrawals.asks_first(call) and not any(map(withdrawals.asks_first, recorded))
+        if tool in self.rules.uncalled.unused:  # the log's other tools are all that we can go by
+            return bool(withdrawals.episodes) and not is_look_up
+        usual = max((withdrawals.shares.get(one["name"], 0) for one in dialogue.calls[step]), default=0)
+        return withdrawals.shares.get(tool, 0) > min(2 * usual, MOSTLY) or withdrawals.asks_first(call)
+
+    def has_served(self, call: CallFields, number: int, request: str, step: int) -> bool:
+        """Whether an episode that began with this request made such a call, after as many of the user's turns."""
+        log, tool = self.rules.log, call["name"]
+        turns = len(log.dialogues[number].turns(step))
+        if turns > 1 and tool in log.dialogues[number].operations[step]:
+            return False  # the later turns ask for the recorded call, and they are as they were
+        alike = self.asking[wording(request, {})]
+        for other in [i for i in alike if log.dialogues[i].task == request][:MOST_TRIED] or alike[:MOST_TRIED]:
+            dialogue = log.dialogues[other]
+            # Two tools may share a name, and one take a film's title where the other takes its id.
+            takes = schema_of(dialogue.tools, tool)["properties"] or call["arguments"]
+            for i, called in enumerate(dialogue.operations):
+                given = [use for use in log.uses[other] if use[:2] == (i, tool) and mentions(request, use.text)]
+                is_alike = call["arguments"].keys() <= takes.keys() and all(has_value(call, use) for use in given)
+                if tool in called and len(dialogue.turns(i)) == turns and is_alike:
+                    return True
+        return False
+
+    def is_in_vain(self, draw: Draw) -> bool:
+        """Whether the log shows that no tool of this episode serves the request. Then no teacher need be asked."""
+        offered = {tool["function"]["name"] for tool in draw.episode.steps[0].tools}
+        if not (offered and draw.swap) or draw.swap.checked:
+            return False
+        asking = [self.rules.log.dialogues[i] for i in self.asking.get(wording(draw.swap.replacement, {}), ())]
+        called = called_tools(action for dialogue in asking[:MOST_TRIED] for action in dialogue.actions)
+        return bool(called) and not called & offered
+
+
+def numbers(text: str) -> set[str]:
+    return set(filter(has_digit, words(text)))
+
+
+def has_value(call: CallFields, use: Use) -> bool:
+    return any(name == use.argument.partition("[")[0] and mentions(value, use.text) for name, value in texts(call))
+
+
+def texts(call: CallFields) -> Iterator[tuple[str, str]]:
+    """A call's values that are words or numbers, each with its argument."""
+    for name, value in leaves(call["arguments"]):
+        if value is not None and not isinstance(value, bool):
+            yield name, written(value)
