@@ -213,12 +213,14 @@ def substitute(text: str, old: str, new: str) -> str:
 
 def nudged(value: str) -> list[str]:
     """The value with its last number a little changed. A smaller one comes first, as it is more often in range."""
-    for digits in list(re.finditer(r"\d{1,15}", value))[-1:]:
-        is_padded = digits[0].startswith("0") or re.search(r"\d[-/:]\Z", value[: digits.start()])  # as a date is
-        number, width = int(digits[0]), len(digits[0]) if is_padded else 1
-        others = [other for other in (number - 1, number - 2, number + 1, number + 2) if other > 1]
-        return [f"{value[: digits.start()]}{other:0{width}}{value[digits.end() :]}" for other in others]
-    return []
+    numbers = list(re.finditer(r"\d{1,15}", value))
+    if not numbers:
+        return []
+    digits = numbers[-1]
+    is_padded = digits[0].startswith("0") or re.search(r"\d[-/:]\Z", value[: digits.start()])  # as a date is
+    number, width = int(digits[0]), len(digits[0]) if is_padded else 1
+    others = [other for other in (number - 1, number - 2, number + 1, number + 2) if other > 1]
+    return [f"{value[: digits.start()]}{other:0{width}}{value[digits.end() :]}" for other in others]
 
 
 def chance(*key: object) -> int:

@@ -278,7 +278,7 @@ def test_a_run_resumes_with_the_beginnings_that_its_release_kept(monkeypatch, ca
     log = beginnings(**own)
     command = f"--model {save_tooled('model', log[1:])} --data {write_records(Path('log.jsonl'), log)} --lam 0"
     with monkeypatch.context() as earlier:
-        earlier.setattr(preparation, "conversation_of", id if episodes == 2 else lambda _: 0, raising=False)
+        earlier.setattr(preparation, "conversation_key", id if episodes == 2 else lambda _: 0, raising=False)
         sft(f"{command} --batch-size 1")
     sft(f"{command} --batch-size 1 --resume --epochs 2")
     assert f"Resuming after update {episodes}" in capsys.readouterr().err

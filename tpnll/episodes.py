@@ -1,5 +1,6 @@
 """Episodes: their one shape, the two prompt styles, and reading them from JSON Lines of OpenAI-style `messages`."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -186,9 +187,13 @@ def split_thought(reply: str) -> tuple[str, str]:
     return (match["thought"], match["said"]) if match else ("", reply)
 
 
+def thought_end(reply: str) -> int:
+    return max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
+
+
 def action_marker(reply: str, pattern: re.Pattern[str] | None) -> tuple[int, re.Match[str] | None]:
     """Where the thought ends, and the marked action after it. Of the pattern's matches the last counts."""
-    start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
+    start = thought_end(reply)
     matches = list(pattern.finditer(reply, start)) if pattern else []
     if matches:
         return start, matches[-1]
@@ -220,6 +225,11 @@ def agent_turn(content: str, tool_calls: tuple[ToolCall, ...] = (), pattern: re.
 
 def step_of(prompt: Sequence[Message], reply: Message, tools: Tools = ()) -> Step:
     return Step((*prompt, reply), len(prompt), tools)
+
+
+def short_id(call_id: str) -> str:
+    """Mistral's templates and its API insist on nine letters or digits."""
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def calling(*calls: Call, content: str = "") -> Message:

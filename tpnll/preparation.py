@@ -14,7 +14,7 @@ from tpnll.envs import DEMONSTRATIONS
 from tpnll.episodes import Draw, Episode, Reading, Style, given_style
 from tpnll.logs.grammars import goal
 from tpnll.logs.sources import read_files, with_tools
-from tpnll.logs.trajectories import conversation_of
+from tpnll.logs.trajectories import conversation_key
 from tpnll.swaps import labels
 from tpnll.swaps.draws import exercised, probe_draws, swap_of
 from tpnll.swaps.exclusions import called_tools, excluded_tools
@@ -47,7 +47,7 @@ def read(paths: list[str], reading: Reading, tools: str | None, stored_hash: str
     Earlier releases kept every record that begins another, or none.
     """
     readings = []
-    for rule in conversation_of, id, lambda _: None:
+    for rule in conversation_key, id, lambda _: None:
         readings.append([with_tools(episodes, tools) for episodes in read_files(paths, reading, rule)])
         if stored_hash is None or stored_hash == digest(episode.content() for episode in chain(*readings[-1])):
             return readings[-1]

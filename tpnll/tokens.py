@@ -3,7 +3,6 @@
 Each step gets the tokens of its own rendered prompt, and only the template's own text yields special tokens.
 """
 
-import hashlib
 import json
 import re
 import uuid
@@ -21,7 +20,20 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
 from tpnll.cli import UserError, digest, map_text, warn_once
-from tpnll.episodes import Call, Draw, Message, Step, Style, Tools, agent_turn, calling, split_thought, step_of, styled
+from tpnll.episodes import (
+    Call,
+    Draw,
+    Message,
+    Step,
+    Style,
+    Tools,
+    agent_turn,
+    calling,
+    short_id,
+    split_thought,
+    step_of,
+    styled,
+)
 
 # While a text passes through the template, this non-character and a digit set the label of what follows.
 # With "." it splits a special token's name, and with "=" it stands for itself.
@@ -145,9 +157,7 @@ class Chat:
 
     def render(self, messages: Sequence[Message], tools: Tools, opens_reply: bool, marked: bool = False) -> str:
         escape = partial(self.escape, marked=marked)
-
-        def call_id(name: str) -> str:  # Mistral's templates insist on nine letters or digits
-            return hashlib.sha256(name.encode()).hexdigest()[:9] if self._shortens_ids else self.escape(name)
+        call_id = short_id if self._shortens_ids else self.escape
 
         turns: list[dict[str, Any]] = []
         names: dict[str | None, str] = {}

@@ -271,7 +271,7 @@ class Endpoint:
         limit = "max_output_tokens" if api == "responses" else limit
         options = {"temperature": temperature, limit: max_tokens, "tools": tools or None}
         options = {name: value for name, value in options.items() if value is not None and name not in self.rejected}
-        history = copy.deepcopy(messages)
+        history = copy.deepcopy(messages) if repairs else messages
         for name in repairs:
             REPAIRS[name](history)
         try:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tpnll.cli import digest
+from tpnll.episodes import short_id
 
 Messages = list[dict[str, Any]]
 
@@ -15,12 +15,11 @@ def sign_calls(messages: Messages) -> None:
 
 
 def shorten_ids(messages: Messages) -> None:
-    """Mistral wants nine letters or digits."""
     for message in messages:
         for call in message.get("tool_calls", ()):
-            call["id"] = digest([call["id"]])[:9]
+            call["id"] = short_id(call["id"])
         if "tool_call_id" in message:
-            message["tool_call_id"] = digest([message["tool_call_id"]])[:9]
+            message["tool_call_id"] = short_id(message["tool_call_id"])
 
 
 def add_reasoning(messages: Messages) -> None:

@@ -13,17 +13,17 @@ from tpnll.logs.calls import argument_types
 from tpnll.logs.formats.fields import as_json
 from tpnll.logs.formats.tools import inferred_schemas, tool_schemas
 from tpnll.logs.records import read_records
-from tpnll.logs.trajectories import Row, conversation_of, read_episodes
+from tpnll.logs.trajectories import Row, conversation_key, read_episodes
 
 
 def read_files(
-    paths: Sequence[str], reading: Reading, conversation_of: Callable[[Row], object] = conversation_of
+    paths: Sequence[str], reading: Reading, conversation_key: Callable[[Row], object] = conversation_key
 ) -> list[list[Episode]]:
     """Each file's episodes. Probe files go by an episode's name, so a file with an earlier one's name is numbered."""
     found, names = [], set[str]()
     for number, path in enumerate(paths, 1):
         episodes = read_episodes(
-            path, reading.task_pattern, reading.skip_bad, reading.action_pattern, reading.reader, conversation_of
+            path, reading.task_pattern, reading.skip_bad, reading.action_pattern, reading.reader, conversation_key
         )
         if any(episode.name in names for episode in episodes):
             episodes = [replace(episode, name=f"{episode.name} (file {number})") for episode in episodes]

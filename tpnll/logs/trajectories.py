@@ -42,7 +42,7 @@ class Row(NamedTuple):
     found: Found
 
 
-def conversation_of(row: Row) -> object:
+def conversation_key(row: Row) -> object:
     """Records with other ids or other tools are other conversations, however alike they begin."""
     return row.episode_id or row.own_id, str(row.log.tools)
 
@@ -53,7 +53,7 @@ def read_episodes(
     skip_bad: bool = False,
     action_pattern: str | None = None,
     reader: str | None = None,
-    conversation_of: Callable[[Row], object] = conversation_of,
+    conversation_key: Callable[[Row], object] = conversation_key,
 ) -> list[Episode]:
     """The episodes of a file or folder. Whatever was guessed or skipped is told once, at the end."""
     tasks, actions = compiled(task_pattern, "--task-pattern"), compiled(action_pattern, "--action-pattern")
@@ -92,7 +92,7 @@ def read_episodes(
         except UserError as error:
             on_bad(f"{row.place}: {error}{hint}")
     check_actions(labelled, actions)
-    labelled = without_beginnings(labelled, conversation_of)
+    labelled = without_beginnings(labelled, conversation_key)
 
     report([row for row, _ in labelled], skipped)
     if not labelled:
@@ -147,14 +147,14 @@ def check_actions(labelled: Sequence[tuple[Row, Episode]], pattern: re.Pattern[s
 
 
 def without_beginnings(
-    labelled: Sequence[tuple[Row, Episode]], conversation_of: Callable[[Row], object]
+    labelled: Sequence[tuple[Row, Episode]], conversation_key: Callable[[Row], object]
 ) -> list[tuple[Row, Episode]]:
     """A log of requests holds each conversation once for every reply, each time a little longer."""
     beginnings, wholes = set[int](), []
     for row, episode in labelled:
         said = ((message.content, message.tool_calls) for message in episode.steps[-1].conversation)
         hashes = list(
-            accumulate(said, lambda before, message: hash((before, message)), initial=hash(conversation_of(row)))
+            accumulate(said, lambda before, message: hash((before, message)), initial=hash(conversation_key(row)))
         )
         beginnings.update(hashes[step.index + 1] for step in episode.steps[:-1])
         wholes.append(hashes[episode.steps[-1].index + 1])

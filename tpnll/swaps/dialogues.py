@@ -31,8 +31,9 @@ def speaks(reply: Message, conversation: Sequence[Message]) -> bool:
 
 def only_answers(step: Step) -> bool:
     """Where tools are offered, a reply with no call and no marked action is speech, though it ends in no full stop."""
-    is_marked = action_marker(step.reply.content, step.reply.action_pattern)[1]
-    return bool(step.tools) and not (calls_of(step.reply.action) or is_marked)
+    if not step.tools or calls_of(step.reply.action):
+        return False
+    return not action_marker(step.reply.content, step.reply.action_pattern)[1]
 
 
 def edited(text: str, edits: Iterable[Edit]) -> str:

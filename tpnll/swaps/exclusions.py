@@ -46,6 +46,8 @@ def ruled_tools(dialogue: Dialogue, unused: Container[str]) -> set[str]:
     A list of all the tools names each equally often, and is no rule. That test needs no language.
     """
     described = {tool["function"]["name"]: str(tool["function"].get("description")) for tool in dialogue.tools}
+    if not any(name in unused for name in described):
+        return set()
     counts = {name: len(find_copies(dialogue.system, name)) for name in described}
     items = [f"{head} {item}" for head, lines in HEADED_LIST.findall(dialogue.system) for item in lines.splitlines()]
     limits = [beginnings(one) for one in [*sentences(dialogue.system), *items] if LIMITS.search(one)]

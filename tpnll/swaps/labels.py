@@ -228,8 +228,8 @@ def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
             messages = [m.plain() | ({"weight": 0} if m.role == "assistant" else {}) for m in step.prompt]
             record: dict[str, Any] = {"messages": [*messages, step.reply.plain() | {"weight": 1}]}
             record |= {"tools": list(step.tools)} if step.tools else {}
-            if masked(record) != record:  # with a mark in its place, the file would teach that mark
-                name = HIDDEN.findall(str(masked(record)))[0].strip()
+            if (hidden := masked(record)) != record:  # with a mark in its place, the file would teach that mark
+                name = HIDDEN.findall(str(hidden))[0].strip()
                 raise UserError(f"{draw.episode.name} holds the secret {name}. Take it out of the log.")
             lines.append(json_line(record) + "\n")
     distinct = list(dict.fromkeys(lines))

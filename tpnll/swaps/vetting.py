@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tpnll.episodes import Draw, Episode
+from tpnll.episodes import Draw, Episode, Step
 from tpnll.perturb import Swap, calls_of, normalized_task, operations, words
 from tpnll.swaps import dialogues
 from tpnll.swaps.actions import CallFields, leaves, looks_like_a_look_up, schema_of, written
@@ -63,24 +63,28 @@ class Vetting:
         """The numbers that all actions with the same operations have."""
         found: dict[tuple[str, ...], set[str]] = {}
         for action in (action for dialogue in self.rules.log.dialogues for action in dialogue.actions):
-            kind = tuple(operations(action))
-            found[kind] = found.get(kind, numbers(action)) & numbers(action)
+            kind, own = tuple(operations(action)), numbers(action)
+            found[kind] = found.get(kind, own) & own
         return found
 
     def objection(self, draw: Draw) -> str | None:
         """What speaks against a draw's label, or against a reply that follows it."""
         assert draw.swap and draw.label and draw.only is not None
-        for step, reply in enumerate([draw.label, *draw.next_replies], draw.only):
-            for call in calls_of(reply.action):
-                if draw.episode.name in self.rules.numbers and (found := self.against(call, draw, draw.swap, step)):
-                    return found
-        if draw.episode.name in self.rules.numbers and self.is_stale(draw.label.action, draw, draw.swap, draw.only):
-            return STALE
+        number = self.rules.numbers.get(draw.episode.name)
+        if number is not None:
+            for step, reply in enumerate([draw.label, *draw.next_replies], draw.only):
+                (shown,) = dialogues.swapped(draw.episode, draw.swap, step).steps
+                for call in calls_of(reply.action):
+                    if found := self.against(call, shown, number, draw.swap, step):
+                        return found
+            (shown,) = dialogues.swapped(draw.episode, draw.swap, draw.only).steps
+            if self.is_stale(draw.label.action, shown):
+                return STALE
         return UNFINISHED if self.whole_calls and draw.label_is_open else None
 
-    def against(self, call: CallFields, draw: Draw, swap: Swap, step: int) -> str | None:
-        tool, number = call["name"], self.rules.numbers[draw.episode.name]
-        (shown,) = dialogues.swapped(draw.episode, swap, step).steps
+    def against(self, call: CallFields, shown: Step, number: int, swap: Swap, step: int) -> str | None:
+        """`shown` is this step of the episode with this `number`, after the swap."""
+        tool = call["name"]
         recorded = [one["arguments"] for one in calls_of(shown.reply.action) if one["name"] == tool]
         is_known = swap.checked and swap.right_action  # else it is the teacher's
         if tool in (self.excluded if is_known else self.rules.uncalled.left_alone):
@@ -109,14 +113,13 @@ class Vetting:
             return UNSERVED  # each episode has its own tools, and the request may be for another's
         if normalized_task(swap.replacement) in self.rules.uncalled.logged:
             return None
-        prompt = "\n".join([*(message.content for message in shown.prompt), str(shown.tools)])
+        prompt = prompt_text(shown)
         return INCOMPLETE if any(name in required and not mentions(prompt, value) for name, value in new) else None
 
-    def is_stale(self, action: str, draw: Draw, swap: Swap, step: int) -> bool:
+    def is_stale(self, action: str, shown: Step) -> bool:
         """Whether one number changes while another stays that the agent worked out, such as a total or a last day."""
-        (shown,) = dialogues.swapped(draw.episode, swap, step).steps
         old, new = numbers(shown.reply.action), numbers(action)
-        given = numbers("\n".join([*(message.content for message in shown.prompt), str(shown.tools)]))
+        given = numbers(prompt_text(shown))
         return bool(old - new and (old & new) - given - self.constants[tuple(operations(shown.reply.action))])
 
     def skips_a_yes(self, call: CallFields, number: int, swap: Swap, step: int) -> bool:
@@ -160,6 +163,10 @@ class Vetting:
         asking = [self.rules.log.dialogues[i] for i in self.asking.get(wording(draw.swap.replacement, {}), ())]
         called = called_tools(action for dialogue in asking[:MOST_TRIED] for action in dialogue.actions)
         return bool(called) and not called & offered
+
+
+def prompt_text(step: Step) -> str:
+    return "\n".join([*(message.content for message in step.prompt), str(step.tools)])
 
 
 def numbers(text: str) -> set[str]:

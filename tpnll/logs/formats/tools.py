@@ -43,10 +43,8 @@ def _functions(tools: Any) -> Iterator[dict[str, Any]]:
     for tool in listed(tools):
         if isinstance(tool, str) and tool.lstrip().startswith("{"):
             yield from _functions(parse_cell(tool, "a tool"))
-        elif pick(tool, "function_declarations") is not None:
-            declared = _functions(
-                without_nulls(pick(tool, "function_declarations"))
-            )  # its SDK writes null for what is unset
+        elif (declarations := pick(tool, "function_declarations")) is not None:
+            declared = _functions(without_nulls(declarations))  # Gemini's SDK writes null for what is unset
             yield from ({key: one[key] for key in GEMINI_FIELDS if key in one} for one in declared)
         elif _is_built_in(tool):
             warn_once(f"The provider's own tool {pick(tool, 'type')!s:.60} has no schema in the log, and is left out.")

@@ -76,8 +76,8 @@ class Log:
             text, tools = written_tools(message.content, own)
             self.messages[i] = replace(message, content=text)
             moved += tools
-        for tool in moved[:1]:
-            self.doubts["the schemas in the prompt's text are left to the chat template"] = tool["function"]["name"]
+        if moved:
+            self.doubts["the schemas in the prompt's text are left to the chat template"] = moved[0]["function"]["name"]
         self.tools = self.tools or tuple(moved)
 
 
@@ -144,9 +144,10 @@ def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None, log: Log) -
     has_replied, users_turn = False, Turn()
     for number, turn in ((n, part) for n, whole in enumerate(turns, 1) for part in unbundled(plain_turn(whole))):
         try:
-            has_replied = has_replied or role_of(turn) == "assistant"
-            users_turn = turn if role_of(turn) == "user" else users_turn
-            trained = is_trained(turn, users_turn) if role_of(turn) == "assistant" else None
+            role = role_of(turn)
+            has_replied = has_replied or role == "assistant"
+            users_turn = turn if role == "user" else users_turn
+            trained = is_trained(turn, users_turn) if role == "assistant" else None
             for whole, source in turn_messages(turn, pattern):
                 if not has_replied:
                     log.listed += written_tools(whole.content)[1]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tpnll.cli import UserError
-from tpnll.episodes import CALL_TAG, THOUGHT_END, Tools
+from tpnll.episodes import CALL_TAG, Tools, thought_end
 from tpnll.logs.calls import function_tags, python_call
 from tpnll.logs.formats.fields import listed, pick
 from tpnll.logs.formats.tools import PARAMETERS, tool_schemas
@@ -25,7 +25,7 @@ IN_A_SENTENCE = re.compile(rf"\w[ :]*+{GAP}|{GAP} *+\w")
 ALL_FENCED = re.compile(r"\s*+```\w*\n((?:(?!\n```).)*+)\n```\s*+", re.S)
 QUOTED_CODE = re.compile(r"```.*?```|`[^`\n]+`", re.S)
 LIST_OF_CALLS = re.compile(r"\s*+\[[^\[\](),\n]++\([\w -]++=.*\)\]\s*+", re.S)
-JSON_CALL = re.compile(
+OPENS_WITH_A_CALL = re.compile(
     r"""\s*+\[?\s*+\{\s*+["']name["']\s*+:\s*+["'][\w.:-]++["'],\s*+["'](?:arguments|parameters)["']"""
 )
 
@@ -35,16 +35,17 @@ def written_calls(reply: str, tools: Tools, is_call: bool = False) -> tuple[str,
 
     A call stands in tags, names one of the tools, or is the whole reply. Code that a reply only quotes is none.
     """
-    start = max((match.end() for match in THOUGHT_END.finditer(reply)), default=0)
-    thought, said = reply[:start], reply[start:]
+    thought = reply[: thought_end(reply)]
+    said = reply.removeprefix(thought)
     names = [tool["function"]["name"] for tool in tools]
     fenced = ALL_FENCED.fullmatch(said)
     said = fenced[1] if fenced else said
-    is_sure = is_call or has_tag(said) or JSON_CALL.match(said) or LIST_OF_CALLS.fullmatch(said)
+    is_tagged = has_tag(said)
+    is_sure = is_call or is_tagged or OPENS_WITH_A_CALL.match(said) or LIST_OF_CALLS.fullmatch(said)
     if not (is_sure or any(name in said for name in names)):
         return reply, []
     with suppress(ValueError, RecursionError):
-        before, functions = function_tags(said, tools) if has_tag(said) else ("", [])
+        before, functions = function_tags(said, tools) if is_tagged else ("", [])
         if functions:
             return (thought + before).strip(), [{"name": name, "arguments": given} for name, given in functions]
 
@@ -88,7 +89,7 @@ def as_calls(value: Any) -> list[Any]:
 
 
 def looks_like_a_call(text: str, names: Collection[str]) -> bool:
-    if CALL_TAG.search(text) or JSON_CALL.match(text) or LIST_OF_CALLS.fullmatch(text):
+    if CALL_TAG.search(text) or OPENS_WITH_A_CALL.match(text) or LIST_OF_CALLS.fullmatch(text):
         return True
     for name in (re.escape(name) for name in names if name in text):
         as_json = rf"""[{{:,]\s*+["']{name}["']\s*+(?:,\s*+["']\w+["']\s*+:|\}}|:\s*+\{{)"""
