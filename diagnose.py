@@ -23,7 +23,7 @@ from typing import Any
 from tpnll import ranks
 from tpnll.agents import Question, open_agent
 from tpnll.agents.store import Store, usage
-from tpnll.cli import Requests, UserError, flag, launch, refuse_idle, say, warn
+from tpnll.cli import Connection, UserError, flag, launch, refuse_idle, say, warn
 from tpnll.diagnosis import report, samples, verdicts
 from tpnll.diagnosis.advice import next_commands
 from tpnll.diagnosis.comparisons import Baseline, Table, compare
@@ -110,7 +110,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Settings(Probing, Swapping, Inputs, Output, Gates, Reading, Requests, Prompting):
+class Settings(Probing, Swapping, Inputs, Output, Gates, Reading, Connection, Prompting):
     pass
 
 

@@ -108,15 +108,21 @@ def sketch(task: str) -> int:
 
 
 def same_goal(task: str, other: str) -> bool:
-    return _goal_function()(task) == _goal_function()(other)
+    return goal_of(task) == goal_of(other)
+
+
+@lru_cache(maxsize=65536)
+def goal_of(task: str) -> Hashable:
+    """The package's grammars know that "put a hot egg in fridge" is "heat some egg and put it in fridge"."""
+    if has_package():
+        from tpnll.grammars import goal, has_grammar
+
+        if has_grammar(task):
+            return goal(task)
+    return normalized_task(task)
 
 
 @cache
-def _goal_function() -> Callable[[str], Hashable]:
-    """The package's grammars know that "put a hot egg in fridge" is "heat some egg and put it in fridge"."""
-    return import_module("tpnll.logs.grammars").goal if has_package() else normalized_task
-
-
 def has_package() -> bool:
     """Whether all of tpnll is here, and not just a copy of this file or of the trainer."""
     return bool(find_spec("tpnll") and find_spec("tpnll.swaps"))

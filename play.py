@@ -25,7 +25,7 @@ from tpnll.agents import Agent, Answer, Question
 from tpnll.agents.endpoints import endpoint_agent
 from tpnll.agents.lineage import runs_behind
 from tpnll.agents.local import LocalAgent
-from tpnll.cli import Requests, UserError, flag, launch, masked, printable, progress, refuse_idle, say, warn
+from tpnll.cli import Connection, UserError, flag, launch, masked, printable, progress, refuse_idle, say, warn
 from tpnll.diagnosis.subjects import find_episodes
 from tpnll.envs import Game
 from tpnll.envs.rollouts import (
@@ -40,12 +40,13 @@ from tpnll.envs.rollouts import (
     typed_answer,
 )
 from tpnll.episodes import Message, Prompting, Reading, Style, given_style
-from tpnll.logs.grammars import goal
+from tpnll.grammars import goal
+from tpnll.perturb import goal_of
 from tpnll.runs import NOTE, locked
 from tpnll.tokens import Source
 
 MODEL_FLAGS = "reader", "task", "temperature", "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
-REQUEST_FLAGS = [field.name for field in fields(Requests) if field.name != "timeout"]
+REQUEST_FLAGS = [field.name for field in fields(Connection) if field.name != "timeout"]
 ROW = (
     "{}  {episodes:8}  {success:.2f} [{success_low:.2f}, {success_high:.2f}]  "
     "{score:.2f} [{score_low:.2f}, {score_high:.2f}]  {steps:5.1f}  {:7.1%}"
@@ -72,7 +73,7 @@ class Episodes:
 
 
 @dataclass(frozen=True)
-class Settings(Episodes, Playing, Prompting, Requests):
+class Settings(Episodes, Playing, Prompting, Connection):
     timeout: float = flag(120, "seconds that an environment's call, or a request to --base-url, may take", low=0.1)
 
 
@@ -129,8 +130,8 @@ def served(url: str, name: str, settings: Settings) -> Agent:
 
 def check_held_out(source: Source, games: list[Game], environments: Environments, reader: str | None) -> None:
     """Warn if the runs behind a model trained on the goals of these ood games, or on a type that only they have."""
-    goals = {goal(game.task) for game in games}
-    types = {one[:2] for one in goals} - {goal(game.task)[:2] for game in environments.games("train")}
+    goals = {goal_of(game.task) for game in games}
+    types = {goal(game.task)[:2] for game in games} - {goal(game.task)[:2] for game in environments.games("train")}
     for run, flags in runs_behind(source.name).items():
         if "env" in flags:
             if flags["split"] == "ood" and Path(flags["env"]).name == Path(environments.name).name:
@@ -141,7 +142,7 @@ def check_held_out(source: Source, games: list[Game], environments: Environments
         except UserError as error:
             warn(f"The data of {run} cannot be read, so it is unknown whether these games were held out. {error}")
             continue
-        if seen := [e.task for e in episodes if goal(e.task) in goals or goal(e.task)[:2] in types]:
+        if seen := [e.task for e in episodes if goal_of(e.task) in goals or goal(e.task)[:2] in types]:
             warn(
                 f"{len(seen)} of the {len(episodes)} episodes that {run} was trained on have tasks of --split ood, "
                 f"such as {seen[0]!r}. So these games are not held out."

@@ -76,7 +76,7 @@ class Settings(Method, Games, Playing, Prompting, Optimization, Memory, Output):
 
 
 @dataclass
-class Sample:
+class TrainedStep:
     """A step to train on. Its log-probabilities are [reply tokens], and are filled in as they are first computed."""
 
     prompt: list[int]
@@ -119,7 +119,7 @@ def drawn_for(rollout: Rollout, task: str | None, method: Method) -> Draw:
 
 def swap_losers(
     groups: list[list[Rollout]], source: Source, replacement: Replacer, method: Method
-) -> tuple[list[list[Sample]], Counter[str]]:
+) -> tuple[list[list[TrainedStep]], Counter[str]]:
     """The steps of each rollout that is trained, and counts of what happened."""
     trained, counts = [], Counter[str]()
     for group in groups:
@@ -133,37 +133,37 @@ def swap_losers(
             wanted = [step for step in steps if draw.only in (None, step.step)]
             swapped = bool(wanted) and all(step.swapped for step in wanted)  # all of them or none
             if not swapped or method.swap == "add":
-                trained.append([Sample(step.prompt, step.reply, advantage) for step in steps])
+                trained.append([TrainedStep(step.prompt, step.reply, advantage) for step in steps])
             if swapped:
-                samples = [Sample(s.swapped or s.prompt, s.reply, advantage, swapped=bool(s.swapped)) for s in steps]
-                trained.append(samples)
+                shown = [TrainedStep(s.swapped or s.prompt, s.reply, advantage, swapped=bool(s.swapped)) for s in steps]
+                trained.append(shown)
             counts.update(negative=negative, swapped=swapped, unswappable=drawn and not swapped)
     return trained, counts
 
 
 def forward_backward(
-    model: Model, reference: Model | None, batches: list[list[Sample]], method: Method
+    model: Model, reference: Model | None, batches: list[list[TrainedStep]], method: Method
 ) -> dict[str, Any]:
     """Accumulate the gradient of one update, of which each rank gives its micro-batches."""
 
-    def logp(model: Model, batch: list[Sample]) -> list[Tensor]:
+    def logp(model: Model, batch: list[TrainedStep]) -> list[Tensor]:
         return [-nll for nll in model.nll([s.prompt for s in batch], [s.reply for s in batch], method.temperature)]
 
     if reference:
         with torch.no_grad():
             for batch in reference.in_step([batch for batch in batches if batch[0].reference is None]):
-                for sample, values in zip(batch, logp(reference, batch), strict=True):
-                    sample.reference = values
-    tokens = ranks.total(n=sum(len(sample.reply) for batch in batches for sample in batch))["n"]
+                for step, values in zip(batch, logp(reference, batch), strict=True):
+                    step.reference = values
+    tokens = ranks.total(n=sum(len(step.reply) for batch in batches for step in batch))["n"]
     total_loss, total_kl = torch.zeros(2, device=ranks.device())
     for batch in model.in_step(batches):
         columns = []
-        for sample, now in zip(batch, logp(model, batch), strict=True):
-            sample.old = now.detach() if sample.old is None else sample.old  # these weights sampled the batch
-            ref = now.detach() if sample.reference is None else sample.reference
-            if sample.swapped:
+        for step, now in zip(batch, logp(model, batch), strict=True):
+            step.old = now.detach() if step.old is None else step.old  # these weights sampled the batch
+            ref = now.detach() if step.reference is None else step.reference
+            if step.swapped:
                 ref = bounded_reference(ref, now)
-            columns.append((now, sample.old, ref, torch.full_like(now, sample.advantage)))
+            columns.append((now, step.old, ref, torch.full_like(now, step.advantage)))
         current, old, ref, advantage = map(torch.cat, zip(*columns, strict=True))
         loss, kl = grpo_loss(current, old, ref, advantage, method.clip, method.beta)
         (loss.sum() / tokens).backward()

@@ -41,7 +41,7 @@ import torch
 from torch import Tensor
 
 from tpnll import models, ranks
-from tpnll.cli import Requests, UserError, digest, flag, launch, progress, refuse_idle, say, warn
+from tpnll.cli import Connection, UserError, digest, flag, launch, progress, refuse_idle, say, warn
 from tpnll.episodes import Draw, Episode, Paths, Prompting, Reading, files_of, json_lines, paired, pool_in, read_chats
 from tpnll.kernels.losses import floor_loss, margin_loss
 from tpnll.kernels.shared_prefix import to_device
@@ -122,7 +122,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Settings(Method, Labels, Requests, Data, Reading, Prompting, Optimization, Memory, Output):
+class Settings(Method, Labels, Connection, Data, Reading, Prompting, Optimization, Memory, Output):
     pass
 
 
@@ -146,7 +146,7 @@ def check_flags(settings: Settings) -> None:
         settings, ["span"] if settings.objective == "relabel" else ["teacher", "teacher_url", "chat_file"], chosen
     )
     if not settings.teacher_url:
-        refuse_idle(settings, [field.name for field in fields(Requests)], "without --teacher-url")
+        refuse_idle(settings, [field.name for field in fields(Connection)], "without --teacher-url")
     if not (settings.teacher_url or settings.writer_url):
         refuse_idle(settings, ["reuse"], "without --teacher-url or --writer-url")
     if not settings.writer:

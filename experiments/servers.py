@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from tpnll.agents import Question, open_agent
-from tpnll.cli import Requests, need
+from tpnll.cli import Connection, need
 from tpnll.episodes import Message, Prompting, agent_turn, step_of
 
 CONTEXT = 1024
@@ -62,7 +62,7 @@ def main(gguf: Path) -> int:
             client.chat.completions.create(model="m", messages=[message.plain() for message in prompt], max_tokens=1)
             was_cut = log.read_text().count("truncating input") > before
             for api in APIS:
-                agent = open_agent("m", url, Prompting(max_new_tokens=16), requests=Requests(api=api))
+                agent = open_agent("m", url, Prompting(max_new_tokens=16), requests=Connection(api=api))
                 ((_, answer),) = agent.answer([Question(step_of(prompt, agent_turn("")))])
                 print(f"{name}, {api}: Ollama cut it: {was_cut}. The reply counts: {'error' not in answer}.")
                 wrong += was_cut != bool(answer.get("context_full")) or was_cut != ("error" in answer)

@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tpnll.logs.grammars import Goal, wordings
+from tpnll.grammars import Goal, wordings
 
 THINGS, PLACES = ["egg", "apple", "mug", "potato", "plate", "cup", "bowl"], ["shelf", "countertop", "cabinet"]
 APPLIANCES = {"heat": "microwave", "clean": "sinkbasin", "cool": "fridge"}

@@ -14,7 +14,7 @@ from tpnll.cli import UserError
 from tpnll.envs import Game
 from tpnll.envs.alfworld import Env
 from tpnll.envs.alfworld.games import generate
-from tpnll.logs.grammars import goal
+from tpnll.grammars import goal
 
 SEEN, HELD_OUT = ["place", "look", "clean", "heat"], ["cool", "two"]
 SAMPLE = {  # an official game of each kind and one to train on; in the first, receptacles share a spot

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, MambaConfig, MambaForCausalLM
 
 from tpnll import models
 from tpnll.agents import Question
-from tpnll.agents.decoding import Decoder, Request
+from tpnll.agents.decoding import Decoder, Job
 from tpnll.agents.local import LocalAgent
 from tpnll.envs.rollouts import Environments, Playing, Rollout
 from tpnll.episodes import Message, Prompting, agent_turn, step_of, styled_prompt
@@ -68,17 +68,17 @@ def test_slots_that_trade_and_outgrow_their_prefixes():
     stems = torch.randint(97, (3, 150), generator=generator).tolist()
     for turn in range(1, 11):
         draws = torch.randint(1000, (4, 3), generator=generator).tolist()
-        requests = {
-            slot: Request(stems[stem % 3][: 1 + length % (15 * turn)], limit % 4)
+        jobs = {
+            slot: Job(stems[stem % 3][: 1 + length % (15 * turn)], limit % 4)
             for slot, (stem, length, limit) in enumerate(draws)
             if limit % 4
         }
-        expected = {slot: generate(plain, request.prompt, request.limit) for slot, request in requests.items()}
-        assert decoder.generate(requests) == expected
+        expected = {slot: generate(plain, job.prompt, job.limit) for slot, job in jobs.items()}
+        assert decoder.generate(jobs) == expected
 
 
 def passes_of(model):
-    Decoder(model, 1, ()).generate({0: Request([96], 1)})  # the first call tries the model out
+    Decoder(model, 1, ()).generate({0: Job([96], 1)})  # the first call tries the model out
     seen = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     return seen
@@ -90,20 +90,20 @@ def test_right_wrong_and_edited_drafts_leave_the_replies_as_they_are(architectur
     decoder, stops = Decoder(model, 6, [3, 40]), [3, 40]
     for padded_rows in 99, 4:  # a GPU's way and a CPU's. The second round meets the first one's rejected keys.
         monkeypatch.setattr("tpnll.agents.decoding.CPU_ROWS", padded_rows)
-        requests, expected = {}, {}
+        jobs, expected = {}, {}
         for slot in range(1, 6):
             prompt, limit = [7] * 16 + rng.choices(range(97), k=slot), rng.randrange(1, 25)
             expected[slot], endless = generate(plain, prompt, limit, stops), generate(plain, prompt, 30)
             draft = [rng.randrange(97) if rng.random() < (slot - 1) / 8 else token for token in endless]
-            requests[slot] = Request(prompt, limit, drafts=[prompt + draft])
-        assert decoder.generate(requests) == expected
+            jobs[slot] = Job(prompt, limit, drafts=[prompt + draft])
+        assert decoder.generate(jobs) == expected
 
 
 def test_a_right_draft_takes_one_pass_and_so_does_a_reply_that_was_written_before():
     model, prompt = tiny_model(), list(range(20, 40))
     reply, seen, decoder = generate(model, prompt, 12), passes_of(model), Decoder(model, 2, ())
-    assert decoder.generate({0: Request(prompt, 12, drafts=[prompt + reply])}) == {0: reply}
-    assert decoder.generate({1: Request(prompt, 12)}) == {1: reply}
+    assert decoder.generate({0: Job(prompt, 12, drafts=[prompt + reply])}) == {0: reply}
+    assert decoder.generate({1: Job(prompt, 12)}) == {1: reply}
     assert seen == [20 + 11, 1 + 11]
 
 
@@ -131,7 +131,7 @@ def test_long_prompts_take_several_passes():
     prompts = [[*stem, *[slot] * 400] for slot in range(4)]
     expected, decoder = [generate(model, prompt, 2) for prompt in prompts], Decoder(model, 4, ())
     seen = passes_of(model)
-    assert list(decoder.generate({slot: Request(prompts[slot], 2) for slot in range(4)}).values()) == expected
+    assert list(decoder.generate({slot: Job(prompts[slot], 2) for slot in range(4)}).values()) == expected
     assert seen == [270 + 800 + 2, 800 + 2, 4]  # with a guessed token for each
 
 
@@ -139,17 +139,17 @@ def test_a_model_with_another_kind_of_cache():
     torch.manual_seed(0)
     model = MambaForCausalLM(MambaConfig(vocab_size=97, hidden_size=16, num_hidden_layers=1, initializer_range=1.0))
     prompt = [5, 9, 30, 7]
-    assert Decoder(model.eval(), 1, ()).generate({0: Request(prompt, 5)})[0] == generate(model, prompt, 5)
+    assert Decoder(model.eval(), 1, ()).generate({0: Job(prompt, 5)})[0] == generate(model, prompt, 5)
 
 
 def test_a_shared_prefix_is_computed_once():
     model, stem = tiny_model(), list(range(50))
     decoder, seen = Decoder(model, 4, ()), passes_of(model)
     prompts = [[*stem, 60 + slot, 70] for slot in range(4)]
-    replies = decoder.generate({slot: Request(prompts[slot], 3) for slot in range(4)})
+    replies = decoder.generate({slot: Job(prompts[slot], 3) for slot in range(4)})
     assert seen == [50 + 4 * 2, 4, 4]
     seen.clear()
-    decoder.generate({slot: Request([*prompts[slot], *replies[slot], 80, 81], 1) for slot in range(4)})
+    decoder.generate({slot: Job([*prompts[slot], *replies[slot], 80, 81], 1) for slot in range(4)})
     assert seen == [4 * 3]  # the reply's last token, and the two after it
 
 
@@ -160,10 +160,10 @@ def test_sampling_follows_the_softmax(architecture, temperature):
         logits = model(torch.tensor([[*prompt, token] for token in range(20)])).logits / temperature
         first = logits[0, -2].softmax(-1)
         second = first @ logits[:, -1].softmax(-1)
-    requests = {slot: Request(prompt, 2, str(slot)) for slot in range(n)}
+    jobs = {slot: Job(prompt, 2, str(slot)) for slot in range(n)}
     decoder, replies = Decoder(model, 50, (), temperature), []
     for start in range(0, n, 50):
-        replies += decoder.generate({slot: requests[start + slot] for slot in range(50)}).values()
+        replies += decoder.generate({slot: jobs[start + slot] for slot in range(50)}).values()
     for tokens, probabilities in zip(zip(*replies, strict=True), (first, second), strict=True):
         counts = Counter(tokens)
         chi_square = sum((counts[token] - n * p) ** 2 / (n * p) for token, p in enumerate(probabilities.tolist()))
@@ -172,9 +172,9 @@ def test_sampling_follows_the_softmax(architecture, temperature):
 
 def test_a_sample_depends_on_its_seed_and_not_on_the_batch():
     model = tiny_model()
-    requests = [Request([1, 2, 3, *range(10, 10 + i % 3)], 12, f"seed {i}") for i in range(6)]
-    together = Decoder(model, 6, range(0, 97, 9), 1.0).generate(dict(enumerate(requests)))
-    assert list(together.values()) == [Decoder(model, 1, range(0, 97, 9), 1.0).generate({0: r})[0] for r in requests]
+    jobs = [Job([1, 2, 3, *range(10, 10 + i % 3)], 12, f"seed {i}") for i in range(6)]
+    together = Decoder(model, 6, range(0, 97, 9), 1.0).generate(dict(enumerate(jobs)))
+    assert list(together.values()) == [Decoder(model, 1, range(0, 97, 9), 1.0).generate({0: r})[0] for r in jobs]
     assert together[0] != together[3] and len({len(reply) for reply in together.values()}) > 2
 
 

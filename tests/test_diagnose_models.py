@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from tpnll import diagnose, models, train_grpo, train_sft
 from tpnll.agents.attention import knockouts
-from tpnll.agents.decoding import Decoder, Request
+from tpnll.agents.decoding import Decoder, Job
 from tpnll.agents.local import LocalAgent, load_frozen
-from tpnll.agents.regions import KEYS, token_labels
+from tpnll.agents.regions import KEYS, token_regions
 from tpnll.cli import UserError
 from tpnll.diagnose import Probing, questions
 from tpnll.diagnosis import plots, samples
@@ -60,9 +60,9 @@ def test_replies_likelihoods_and_attention_equal_the_plain_models(tmp_path, log,
             reply, action = template.reply(question.step)
             weights = torch.cat(plain(torch.tensor([tokens + reply]), output_attentions=True).attentions)
             by_key = weights[:, :, len(tokens) - 1 :][:, :, action].mean((1, 2))
-            labels = ["sink", *token_labels(template, question.step)[1:], *["reply"] * len(reply)]
+            labels = ["sink", *token_regions(template, question.step)[1:], *["reply"] * len(reply)]
             task = template.decode([token for token, label in zip(tokens, labels, strict=False) if label == "task"])
-            copies = [m.content[a:b] for m in question.step.prompt for a, b, _ in m.labelled("task")]
+            copies = [m.content[a:b] for m in question.step.prompt for a, b, _ in m.spans_of("task")]
             assert task.split() == " ".join(copies).split()
             for key in KEYS:
                 expected = by_key[:, [label == key for label in labels]].sum(1)
@@ -87,14 +87,14 @@ def test_replies_that_go_on_beside_new_questions_equal_those_asked_alone(tmp_pat
 def test_a_knocked_out_task_does_not_matter_but_an_observation_still_does(tmp_path, log, prompt):
     agent, asked = probed(tmp_path, log, prompt=prompt)
     question = next(question for question in asked if question.inspects == "knockout")
-    (_, answer), labels = next(agent.answer([question])), token_labels(agent.template, question.step)
+    (_, answer), labels = next(agent.answer([question])), token_regions(agent.template, question.step)
     tokens, (reply, action) = agent.template.prompt(question.step.prompt), agent.template.reply(question.step)
     task, *controls = knockouts(labels, question.key)
 
     def nll(changed, spans):
         edited = [token + (label == changed) for token, label in zip(tokens, labels, strict=True)]
         decoder = Decoder(agent.model, 1, ())
-        decoder.generate({0: Request(edited + reply[:-1], 1)})
+        decoder.generate({0: Job(edited + reply[:-1], 1)})
         return agent._knocked_out(decoder, 0, edited, reply, action, spans)
 
     def plain_nll(spans):

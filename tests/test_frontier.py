@@ -12,10 +12,10 @@ from tooled import save_tooled
 from transformers import AutoModelForCausalLM
 
 from experiments.frontier import assistant, average, claims, figures, plan, runs
-from experiments.frontier.assistant import LATE_TOOL, TOOL_SETS, UNSERVED, Assistant, Request, schemas
+from experiments.frontier.assistant import LATE_TOOL, TOOL_SETS, UNSERVED, Assistant, RealRequest, schemas
 from experiments.frontier.kl import AnchoredScorer
 from tpnll.agents.endpoints import file_agent
-from tpnll.cli import Requests
+from tpnll.cli import Connection
 from tpnll.episodes import Prompting, Style
 from tpnll.logs.trajectories import read_episodes
 
@@ -56,8 +56,8 @@ def requests(tmp_path, monkeypatch):
 )
 def test_an_episode_is_lost_at_its_first_fault(tmp_path, right, wrong, fault):
     (tmp_path / "agent.py").write_text(AGENT.replace(right, wrong))
-    agent = file_agent(str(tmp_path / "agent.py"), Style(), Requests(retries=0))
-    assert assistant.faults(agent, [Request(TOOLS[4], "is it dry in the city", "city")], schemas(TOOLS)) == [fault]
+    agent = file_agent(str(tmp_path / "agent.py"), Style(), Connection(retries=0))
+    assert assistant.faults(agent, [RealRequest(TOOLS[4], "is it dry in the city", "city")], schemas(TOOLS)) == [fault]
 
 
 def test_no_log_has_a_test_request(requests, tmp_path):

@@ -12,7 +12,7 @@ from tiny import write_records
 from tpnll.agents import Question, endpoints
 from tpnll.agents.endpoints import endpoint_agent
 from tpnll.agents.store import Store
-from tpnll.cli import Requests, UserError
+from tpnll.cli import Connection, UserError
 from tpnll.episodes import Message, Step, Style, ToolCall, agent_turn
 
 KEY = "sk-not-a-real-key"
@@ -43,7 +43,7 @@ def agent(tmp_path):
 def asked(fault, **requests):
     """One question's answer, and the requests that it took."""
     with endpoint(lambda *_: "Fine.", fault) as (url, seen):
-        ((_, answer),) = endpoint_agent(url, "m", Style(), Requests(**{"retries": 1} | requests)).answer([QUESTION])
+        ((_, answer),) = endpoint_agent(url, "m", Style(), Connection(**{"retries": 1} | requests)).answer([QUESTION])
     return answer, seen
 
 
@@ -133,7 +133,7 @@ DAMAGED = [None, 5, [], {}, {"content": 5}, {"content": "a", "tool_calls": [1]},
 @pytest.mark.parametrize("damaged", DAMAGED)
 def test_a_damaged_stored_answer_is_asked_again(tmp_path, damaged):
     with endpoint(lambda *_: "Fine.") as (url, requests):
-        agent = endpoint_agent(url, "m", Style(), Requests())
+        agent = endpoint_agent(url, "m", Style(), Connection())
         Store(agent, tmp_path).fill([QUESTION])
         (path,) = tmp_path.glob("answers/*/unfinished/0.jsonl")
         path.write_text(json.dumps({QUESTION.key: damaged}))

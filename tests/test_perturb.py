@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpnll import perturb
-from tpnll.logs.grammars import GRAMMARS, Goal, goal, paraphrase, wordings
+from tpnll.grammars import GRAMMARS, Goal, goal, paraphrase, wordings
 from tpnll.perturb import Pool, Swap, find_copies, swap
 from tpnll.swaps.slots import Record, SlotPool, Slots, held_out_swap, slot_corruptions, slot_swaps
 
@@ -93,7 +93,7 @@ def test_other_goals():
         ("product", "men's shirts with long sleeve"),
     )
     assert goal(SPAN.format("longest"))[:2] == ("scienceworld", "life span")
-    assert goal("Book  a TABLE.") == goal("book a table") == Goal("text", "text", (("text", "book a table"),))
+    assert same_goal("Book  a TABLE.", "book a table") and goal("book a table").domain == "text"
 
 
 @given(st.data())

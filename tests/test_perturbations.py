@@ -12,7 +12,7 @@ import pytest
 
 from tpnll import perturb
 from tpnll.cli import UserError
-from tpnll.logs.grammars import goal
+from tpnll.grammars import goal
 from tpnll.logs.trajectories import read_episodes
 from tpnll.swaps.command import Settings, main
 from tpnll.swaps.pools import replacer

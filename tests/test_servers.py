@@ -11,7 +11,7 @@ from tiny import write_records
 
 from tpnll import train_sft
 from tpnll.agents import Question, open_agent, question_of, responses
-from tpnll.cli import Requests, UserError
+from tpnll.cli import Connection, UserError
 from tpnll.episodes import Message, Prompting, agent_turn, calling, step_of
 
 # ruff: noqa: F811 (`run` is a fixture)
@@ -68,7 +68,7 @@ def test_a_judge_or_a_writer_follows_the_refusal_unless_chat_was_asked_for():
     with endpoint(None, only_responses(lambda *_: "yes")) as (url, _):
         assert ask(open_agent("m", url, Prompting(), "judge"), question_of("?"))["content"] == "yes"
         with pytest.raises(UserError, match="Give --api responses"):
-            ask(open_agent("m", url, Prompting(), requests=Requests(api="chat")), question_of("?"))
+            ask(open_agent("m", url, Prompting(), requests=Connection(api="chat")), question_of("?"))
 
 
 def test_a_call_and_its_result_stay_tied_and_endings_are_kept():
@@ -78,7 +78,7 @@ def test_a_call_and_its_result_stay_tied_and_endings_are_kept():
     for reason, key in ("max_output_tokens", "cut_off"), ("content_filter", "error"):
         made = response(said("Ha"), status="incomplete", incomplete_details={"reason": reason})
         with endpoint(None, lambda _, __, handler, made=made: handler.send(200, made)) as (url, _):
-            assert ask(open_agent("m", url, Prompting(), requests=Requests(api="responses")), question_of("?"))[key]
+            assert ask(open_agent("m", url, Prompting(), requests=Connection(api="responses")), question_of("?"))[key]
 
 
 def test_the_teacher_takes_the_request_options(tmp_path):
@@ -164,7 +164,7 @@ def deepseek(messages):
 
 def answer_from(url, **flags):
     prompt = [Message("user", "Book."), calling(("log_in", {})), Message("tool", "ok", tool_call_id="call_0")]
-    agent = open_agent("m", url, Prompting(), requests=Requests(retries=0, **flags))
+    agent = open_agent("m", url, Prompting(), requests=Connection(retries=0, **flags))
     ((_, answer),) = agent.answer([Question(step_of(prompt, agent_turn("Done."), tuple(TOOLS)))])
     return answer
 

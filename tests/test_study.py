@@ -17,7 +17,7 @@ from tpnll.cli import UserError, parse
 from tpnll.envs import DEMONSTRATIONS
 from tpnll.envs.rollouts import Environments, Playing
 from tpnll.episodes import Prompting
-from tpnll.logs.grammars import goal
+from tpnll.grammars import goal
 from tpnll.logs.trajectories import read_episodes
 
 SMALL = replace(plan.ALFWORLD, general=4, narrow=4, worlds=2)

@@ -13,7 +13,7 @@ from tpnll.agents import Question
 from tpnll.agents.decoding import Decoder
 from tpnll.agents.local import LocalAgent
 from tpnll.agents.parsing import ReplyParser
-from tpnll.agents.regions import token_labels
+from tpnll.agents.regions import token_regions
 from tpnll.cli import UserError
 from tpnll.envs.rollouts import check_tools
 from tpnll.episodes import Episode, Message, Prompting, Step, Style, agent_turn, calling, split_thought
@@ -213,7 +213,7 @@ def test_a_logs_reasoning_trains_in_its_channel(data, name):
             and text.startswith("<|channel")
             and split_thought(step.reply.content)[0].strip() in text
         )
-        assert "task" in token_labels(template, step)
+        assert "task" in token_regions(template, step)
 
 
 def test_a_local_model_answers_as_an_endpoint_does(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tpnll import models, tokens
 from tpnll.agents.parsing import ReplyParser
-from tpnll.agents.regions import token_labels
+from tpnll.agents.regions import token_regions
 from tpnll.cli import UserError
 from tpnll.envs import Observation
 from tpnll.envs.rollouts import observation_message
@@ -74,7 +74,7 @@ CALLS = [*CHAT[:2], calls("egg"), result("Done."), calls("mug")]
 
 def regions(template, step):
     """Each label's text, without blanks. Runs are parted by a bar."""
-    found, pairs = {}, zip(template.prompt(step.prompt, step.tools), token_labels(template, step), strict=True)
+    found, pairs = {}, zip(template.prompt(step.prompt, step.tools), token_regions(template, step), strict=True)
     for label, run in groupby(pairs, lambda pair: pair[1]):
         found.setdefault(label, []).append("".join(template.decode([token for token, _ in run]).split()))
     return {label: "|".join(texts) for label, texts in found.items()}
@@ -184,7 +184,7 @@ def test_special_tokens_in_the_data_stay_text(name, kind):
             -1
         ]
         prompt = chat.prompt(step.prompt, tools)
-        assert len(token_labels(chat, step)) == len(prompt)
+        assert len(token_regions(chat, step)) == len(prompt)
         return prompt + chat.reply(step)[0]
 
     hostile = "".join(specials.values()) + f" {tokens.ESCAPE}0 {tokens.ESCAPE}"
@@ -271,7 +271,7 @@ def test_every_sample_file_is_tokenized_whole(data):
             for step, tokenized in zip(one.steps, steps, strict=True):
                 wanted = [call.name for call in step.reply.tool_calls] or [step.reply.action]
                 assert all(text in chat.decode(tokenized.reply[tokenized.span]) for text in wanted)
-            assert "task" in token_labels(chat, one.steps[-1])
+            assert "task" in token_regions(chat, one.steps[-1])
 
 
 def test_a_base_model_takes_a_template_from_a_file_or_a_model(tmp_path):

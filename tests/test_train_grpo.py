@@ -20,7 +20,7 @@ from tpnll.envs import Game, Observation
 from tpnll.envs.rollouts import Rollout, Turn, observation_message, opening
 from tpnll.episodes import agent_turn
 from tpnll.parallel import Model, micro_batches
-from tpnll.train_grpo import Sample, Settings, forward_backward, groups_of, swap_losers
+from tpnll.train_grpo import Settings, TrainedStep, forward_backward, groups_of, swap_losers
 
 TASK, OTHER = "heat some egg and put it in shelf.", "cool some potato and put it in countertop."
 TOKENIZER = tiny_tokenizer()
@@ -400,7 +400,7 @@ def test_a_swapped_replys_kl_is_bounded_and_still_pulls(source):
     def measured(swapped):
         model = Model(source, SETTINGS, trainable=True)
         model.network.lm_head.weight.data *= 5
-        sample = Sample([5, 6, 7], [8], advantage=0.0, reference=torch.zeros(1), swapped=swapped)
+        sample = TrainedStep([5, 6, 7], [8], advantage=0.0, reference=torch.zeros(1), swapped=swapped)
         return forward_backward(model, model, [[sample]], SETTINGS)["kl"], flat_gradient(model.network)
 
     (kl, gradient), (bounded_kl, bounded_gradient) = measured(False), measured(True)

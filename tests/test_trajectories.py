@@ -39,7 +39,7 @@ def texts(episode):
 
 
 def labelled(episode, label):
-    return [m.content[start:end] for m in episode.steps[-1].conversation for start, end, _ in m.labelled(label)]
+    return [m.content[start:end] for m in episode.steps[-1].conversation for start, end, _ in m.spans_of(label)]
 
 
 def test_public_samples(data):
@@ -52,7 +52,7 @@ def test_public_samples(data):
         first, steps = episodes[0], [step for episode in episodes for step in episode.steps]
         assert (len(episodes), len(steps)) == (expected["episodes"], expected["agent_steps"]), name
         assert (first.task, first.actions[0]) == (expected["first_task"], expected["first_action"]), name
-        assert all(any(message.labelled("task") for message in step.prompt) for step in steps), name
+        assert all(any(message.spans_of("task") for message in step.prompt) for step in steps), name
         if copies := expected.get("task_copies_in_first_episode"):
             assert labelled(first, "task") == [first.task] * copies, name
         if call := expected.get("first_tool_call"):

@@ -45,7 +45,7 @@ def flag(default: Any, help: str, *, low: float = -math.inf, high: float = math.
 
 
 @dataclasses.dataclass(frozen=True)
-class Requests:
+class Connection:
     """Requests to a remote model."""
 
     header: tuple[str, ...] = flag((), "'Name: value' for each request; may be given again")

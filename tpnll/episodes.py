@@ -23,17 +23,17 @@ from tpnll.perturb import (
     written_like,
 )
 
-Label = Literal["task", "admissible", "observation", "history", "instructions", "action"]
+Region = Literal["task", "admissible", "observation", "history", "instructions", "action"]
 Tools = tuple[dict[str, Any], ...]  # schemas in OpenAI's form: {"type": "function", "function": {...}}
 Call = tuple[str, dict[str, Any]]  # a tool's name, and the arguments
 
 
 class Span(NamedTuple):
-    """Labelled characters of a message. Spans may nest, but nothing starts or ends inside a copy of the task."""
+    """Characters of a message, and their region of the prompt. Spans may nest, but none cuts a copy of the task."""
 
     start: int
     end: int
-    label: Label
+    region: Region
 
 
 class ToolCall(NamedTuple):
@@ -54,8 +54,8 @@ class Message:
     admissible: tuple[str, ...] = ()  # what the environment offered here; only the window prompt shows it
     action_pattern: re.Pattern[str] | None = None  # how this agent marks its actions, if not in one of the usual ways
 
-    def labelled(self, label: Label) -> list[Span]:
-        return [span for span in self.spans if span.label == label]
+    def spans_of(self, region: Region) -> list[Span]:
+        return [span for span in self.spans if span.region == region]
 
     @property
     def action(self) -> str:
@@ -63,18 +63,18 @@ class Message:
         if self.tool_calls:
             calls = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in self.tool_calls]
             return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False, sort_keys=True)
-        return "".join(self.content[start:end] for start, end, _ in self.labelled("action"))
+        return "".join(self.content[start:end] for start, end, _ in self.spans_of("action"))
 
     def with_task(self, task: str, replacement: str) -> "Message":
         """This message with the replacement in the place of every copy of the task."""
-        copies = [(a, b, written_like(self.content[a:b], task, replacement)) for a, b, _ in self.labelled("task")]
+        copies = [(a, b, written_like(self.content[a:b], task, replacement)) for a, b, _ in self.spans_of("task")]
         if not copies:
             return self
 
         def moved(offset: int) -> int:
             return offset + sum(len(new) - (end - start) for start, end, new in copies if end <= offset)
 
-        spans = tuple(Span(moved(start), moved(end), label) for start, end, label in self.spans)
+        spans = tuple(Span(moved(start), moved(end), region) for start, end, region in self.spans)
         return replace(self, content=splice(self.content, copies), spans=spans)
 
     def plain(self) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class Episode:
     def content(self) -> list[Any]:
         """What the episode says, wherever and however it was stored."""
         conversations = {id(step.conversation): step.conversation for step in self.steps}.values()
-        messages = [(m.plain(), m.labelled("task"), m.admissible) for messages in conversations for m in messages]
+        messages = [(m.plain(), m.spans_of("task"), m.admissible) for messages in conversations for m in messages]
         return [messages, [step.index for step in self.steps], self.steps[0].tools]
 
     def edited(self, edit: Callable[[Message], Message]) -> "Episode":
@@ -159,14 +159,14 @@ THOUGHT_END = re.compile(r"</think(?:ing)?>", re.I)
 THOUGHT = re.compile(r"\s*<think>(?P<thought>.*?)</think>\s*(?P<said>.*)", re.S)
 OBSERVATION = re.compile(f"(?={markdown_marker('Observation')})", re.I | re.M)
 UNTIL_OBSERVATION = rf"(.*?)(?:{OBSERVATION.pattern}|\Z)"
-LABELLED_ACTIONS = (
+HEADED_ACTIONS = (
     re.compile(r"^[ \t]*(?:Action(?: \d+)?|Act)[ \t]*:" + UNTIL_OBSERVATION, re.I | re.S | re.M),
     re.compile(markdown_marker("Action") + UNTIL_OBSERVATION, re.I | re.S | re.M),
 )
 CODE_BLOCK = r"^```[^\n]*\n((?:(?!^```).)*+)^```"
 ACTION_MARKERS = (  # the surest first
     re.compile(r"<action>((?:(?!<action>).)*?)</action>", re.I | re.S),
-    *LABELLED_ACTIONS,
+    *HEADED_ACTIONS,
     re.compile(r"<(execute\w*|command)>(?P<action>(?:(?!<\1>).)*?)</\1>", re.S),
     re.compile(CODE_BLOCK + r"(?=\s*+\Z)", re.S | re.M),
 )
@@ -213,7 +213,7 @@ def find_action(reply: str, pattern: re.Pattern[str] | None = None) -> tuple[Spa
     group = match.re.groupindex.get("action", match.lastindex or 0)
     start, end = _stripped(reply, *match.span(group if match[group] is not None else 0))
     code = CODE.fullmatch(reply, start, end)
-    if code and match.re in LABELLED_ACTIONS:
+    if code and match.re in HEADED_ACTIONS:
         start, end = _stripped(reply, *code.span(code.lastindex or 0))
     return Span(start, end, "action"), True
 
@@ -244,8 +244,8 @@ def latest(prompt: Sequence[Message]) -> Sequence[Message]:
 
 
 def observed(message: Message) -> str:
-    """A message's text without the task, or anything else that is labelled as no observation."""
-    hidden = [span for span in message.spans if span.label != "observation"]
+    """A message's text without the task, or anything else that lies in another region."""
+    hidden = [span for span in message.spans if span.region != "observation"]
     return splice(message.content, ((start, end, " " * (end - start)) for start, end, _ in hidden))
 
 
@@ -351,9 +351,9 @@ def styled(episode: Episode, style: Style) -> Episode:
 
 def styled_prompt(messages: Sequence[Message], task: str, style: Style) -> tuple[Message, ...]:
     """A conversation as it stands, or as a window. One that is a window already stays as it is."""
-    if style.prompt == "chat" or messages[-1].labelled("admissible") or messages[-1].labelled("history"):
+    if style.prompt == "chat" or messages[-1].spans_of("admissible") or messages[-1].spans_of("history"):
         return tuple(messages)
-    first = next((i for i, m in enumerate(messages) if m.role != "system" and m.labelled("task")), None)
+    first = next((i for i, m in enumerate(messages) if m.role != "system" and m.spans_of("task")), None)
     first = next(i for i, m in enumerate(messages) if m.role != "system") if first is None else first
     preamble = [message for message in messages[:first] if message.role != "assistant"]
     turns = messages[first:]
@@ -361,14 +361,14 @@ def styled_prompt(messages: Sequence[Message], task: str, style: Style) -> tuple
     starts = [0, *(i + 1 for i in replies)]
     content, spans = "", list[Span]()
 
-    def add(label: Label, *parts: str | Message) -> None:
+    def add(region: Region, *parts: str | Message) -> None:
         nonlocal content
         start = len(content)
         for part in parts:
             if isinstance(part, Message):
-                spans.extend(Span(a + len(content), b + len(content), "task") for a, b, _ in part.labelled("task"))
+                spans.extend(Span(a + len(content), b + len(content), "task") for a, b, _ in part.spans_of("task"))
             content += part if isinstance(part, str) else part.content + "\n"
-        spans.append(Span(start, len(content), label))
+        spans.append(Span(start, len(content), region))
 
     add("instructions", *preamble, "Your task is to: ", Message("user", task, (Span(0, len(task), "task"),)))
     for n in range(max(0, len(replies) - style.history), len(replies)):
@@ -451,7 +451,7 @@ def _chat(name: str, record: dict[str, Any]) -> Episode:
     tools = tuple({"type": "function", "function": tool["function"]} for tool in record.get("tools") or ())
     steps, has_task = [], False
     for i, message in enumerate(conversation):
-        has_task = has_task or bool(message.labelled("task"))
+        has_task = has_task or bool(message.spans_of("task"))
         if message.role == "assistant" and i and conversation[i - 1].role == "assistant":
             raise ValueError("one reply is spread over several messages")
         if message.tool_calls and not tools:

@@ -12,7 +12,7 @@ from typing import Any
 from tpnll.cli import UserError, digest, refuse_idle, say
 from tpnll.envs import DEMONSTRATIONS
 from tpnll.episodes import Draw, Episode, Reading, Style, given_style
-from tpnll.logs.grammars import goal
+from tpnll.grammars import goal
 from tpnll.logs.sources import read_files, with_tools
 from tpnll.logs.trajectories import conversation_key
 from tpnll.swaps import labels

@@ -35,10 +35,10 @@ from tpnll.episodes import (
     styled,
 )
 
-# While a text passes through the template, this non-character and a digit set the label of what follows.
+# While a text passes through the template, this non-character and a digit set the mark of what follows.
 # With "." it splits a special token's name, and with "=" it stands for itself.
 ESCAPE = "\ufdd0"
-UNLABELLED = 5  # the label of the template's own text. Of a token's labels the lowest counts.
+UNMARKED = 5  # the mark of the template's own text. Of a token's marks the lowest counts.
 ANCHOR = uuid.uuid4().hex  # in no text
 THINK = re.compile("(</?think>)")  # in a reply these two are meant: templates cut at them
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -81,7 +81,7 @@ def _telling_words(schema: Any) -> Iterator[str]:
             yield from _telling_words(inner)
 
 
-class Chat:
+class Renderer:
     """A tokenizer's chat template. `specials` are the names of the special tokens, which data must never yield."""
 
     def __init__(self, tokenizer: Any, name: str, kwargs: dict[str, Any], specials: Sequence[str]) -> None:
@@ -315,7 +315,7 @@ class Template:
         self._reserved = {number for number, _ in self._specials.values()} - {tokenizer.unk_token_id}
         self._encode = lru_cache(4096)(self._encode_piece)  # a turn recurs in every later prompt of its episode
 
-        self.chat = Chat(tokenizer, name, kwargs, list(self._specials))
+        self.chat = Renderer(tokenizer, name, kwargs, list(self._specials))
         turn_ends = (self._specials[end][0] for end in (self.chat.end, self.chat.call_end))
         self.stop_tokens = {*turn_ends, tokenizer.eos_token_id, *ends} - {None}
 
@@ -364,12 +364,12 @@ class Template:
         head, text = self.chat.reply(step.reply, step.tools, after_result)
         end = self.chat.call_end if step.reply.tool_calls else self.chat.end
         start, stop = self._action(step.reply, text.removesuffix(end))
-        text = f"{text[:start]}{ESCAPE}0{text[start:stop]}{ESCAPE}{UNLABELLED}{text[stop:]}"
+        text = f"{text[:start]}{ESCAPE}0{text[start:stop]}{ESCAPE}{UNMARKED}{text[stop:]}"
         # Read on from the header, as the tokenizer would. Where a token straddles the two, the header's tokens stand.
-        (opening, _), (tokens, labels) = self.labelled(head), self.labelled(head + text)
+        (opening, _), (tokens, marks) = self.marked(head), self.marked(head + text)
         if tokens[: len(opening)] != opening:
-            opening, (tokens, labels) = [], self.labelled(text, opens=False)
-        action = [i for i, label in enumerate(labels[len(opening) :]) if label == 0]
+            opening, (tokens, marks) = [], self.marked(text, opens=False)
+        action = [i for i, mark in enumerate(marks[len(opening) :]) if mark == 0]
         return tokens[len(opening) :], slice(action[0], action[-1] + 1) if action else slice(None)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -385,7 +385,7 @@ class Template:
             rest = text.split(self.chat.closer.strip(), max(1, reply.content.count("</think>")))[-1]
             rest = rest if reply.tool_calls[0].name in rest else text  # that tag was in an argument
             return len(text) - len(rest.lstrip().removeprefix(said).lstrip()), len(text)
-        start = text.rfind(escape(reply.content[reply.labelled("action")[0].start :]).rstrip())
+        start = text.rfind(escape(reply.content[reply.spans_of("action")[0].start :]).rstrip())
         return (start, start + len(escape(reply.action))) if start >= 0 else (0, 0)
 
     def _pieces(self, text: str, opens: bool = True) -> list[tuple[str | None, str, bool]]:
@@ -400,31 +400,31 @@ class Template:
         return pieces
 
     def _encode_piece(
-        self, special: str | None, text: str, opens: bool, label: int = UNLABELLED
+        self, special: str | None, text: str, opens: bool, mark: int = UNMARKED
     ) -> tuple[list[int], list[int], int]:
-        """Token ids; each one's label, the foremost among its characters; and the label that holds afterwards."""
-        tokens, found = ([self._specials[special][0]], [label]) if special else ([], [])
+        """Token ids; each one's mark, the foremost among its characters; and the mark that holds afterwards."""
+        tokens, found = ([self._specials[special][0]], [mark]) if special else ([], [])
         # Some tokenizers put a space before a text. After the anchor they act as they do after a special token.
         plain, skip = ("", 0) if opens else (ANCHOR, 1)
-        parts, labels = re.split(f"{ESCAPE}(.)", text), [label] * len(plain)
+        parts, marks = re.split(f"{ESCAPE}(.)", text), [mark] * len(plain)
         for code, part in zip([".", *parts[1::2]], parts[::2], strict=True):
-            label = int(code) if code.isdigit() else label
+            mark = int(code) if code.isdigit() else mark
             plain += ESCAPE * (code == "=") + part
-            labels += [label] * (len(plain) - len(labels))
+            marks += [mark] * (len(plain) - len(marks))
         encoding = self._text.encode(plain, add_special_tokens=False)
         reserved = self._reserved.intersection(encoding.ids)  # a unigram model finds them in its own vocabulary
         if reserved:
             raise UserError(f"{self.name}'s tokenizer cannot spell {self.decode([*reserved])} as text. Remove it.")
-        found += [min(labels[start:end], default=UNLABELLED) for start, end in encoding.offsets[skip:]]
-        return tokens + encoding.ids[skip:], found, label
+        found += [min(marks[start:end], default=UNMARKED) for start, end in encoding.offsets[skip:]]
+        return tokens + encoding.ids[skip:], found, mark
 
-    def labelled(self, text: str, opens: bool = True) -> tuple[list[int], list[int]]:
-        tokens, labels, label = [], [], UNLABELLED
+    def marked(self, text: str, opens: bool = True) -> tuple[list[int], list[int]]:
+        tokens, marks, mark = [], [], UNMARKED
         for piece in self._pieces(text, opens):
-            more, found, label = self._encode(*piece, label)
+            more, found, mark = self._encode(*piece, mark)
             tokens += more
-            labels += found
-        return tokens, labels
+            marks += found
+        return tokens, marks
 
 
 @dataclass(frozen=True)

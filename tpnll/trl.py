@@ -22,11 +22,11 @@ from tpnll.cli import UserError, need, progress, warn, warn_once
 from tpnll.episodes import Draw, Episode, Style, pairs_in
 from tpnll.kernels.losses import bounded_reference, floor_loss, margin_loss
 from tpnll.kernels.scorer import causal_model, reply_nll
-from tpnll.logs.formats import read_log
+from tpnll.logs.formats import read_chat
 from tpnll.logs.formats.fields import pick
 from tpnll.logs.records import read_records
 from tpnll.logs.sources import with_tools
-from tpnll.logs.tasks import label
+from tpnll.logs.tasks import find_task, marked_steps
 from tpnll.logs.trajectories import compiled, read_episodes
 from tpnll.perturb import swap, swap_text
 from tpnll.swaps.draws import probe_draws
@@ -347,14 +347,15 @@ class SwapGRPOTrainer(GRPOTrainer):
     def _found_task(self, row: dict[str, Any], prompt: Any) -> str | None:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            log = read_log({"task": row.get("task"), "messages": [*messages, {"role": "assistant", "content": "?"}]})
-            task, _ = label(log, self.task_pattern)
+            chat = read_chat({"task": row.get("task"), "messages": [*messages, {"role": "assistant", "content": "?"}]})
+            found = find_task(chat, self.task_pattern)
+            marked_steps(chat, found)  # it fails if no prompt holds the task
         except UserError as error:
             warn_once(f"A prompt is not swapped: {error}")
             return None
-        for doubt in log.doubts:
+        for doubt in chat.doubts:
             warn_once(f"{doubt}. A `task` column settles it.")
-        return task
+        return found.task
 
     def _own_task(self, row: dict[str, Any]) -> str | None:
         """A row's task, as far as it is known before an environment has added its first observation."""

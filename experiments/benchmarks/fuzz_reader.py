@@ -72,11 +72,11 @@ def check(path: Path, rng: random.Random) -> None:
     pattern = rng.choice([None] * 7 + ["(?i)task.*?: (.*)", r"(a)?\w+"])
     for episode in read_episodes(path, pattern, skip_bad=rng.random() < 0.3):
         assert episode.task.strip() and len(episode.actions) == len(episode.steps) > 0
-        assert all(any(message.labelled("task") for message in step.prompt) for step in episode.steps)
+        assert all(any(message.spans_of("task") for message in step.prompt) for step in episode.steps)
         for message in episode.steps[-1].conversation:
             json.dumps(message.plain(), ensure_ascii=False).encode()
             assert all(0 <= start <= end <= len(message.content) for start, end, _ in message.spans)
-            for start, end, _ in message.labelled("task"):
+            for start, end, _ in message.spans_of("task"):
                 assert message.content[start:end] == episode.task and message.role != "assistant"
                 assert not any(start < edge < end for span in message.spans for edge in span[:2])
 

@@ -39,7 +39,7 @@ from experiments.benchmarks import heads, peers
 from experiments.benchmarks.timing import race
 from experiments.benchmarks.trainee import FLAGS, HIGH_FLOOR, LAM, Trainee, same_loss
 from tpnll import models, ranks, train_sft
-from tpnll.agents.decoding import Decoder, Request
+from tpnll.agents.decoding import Decoder, Job
 from tpnll.cli import UserError, flag, launch
 from tpnll.kernels import shared_prefix
 from tpnll.parallel import Model
@@ -125,7 +125,7 @@ def decoding(settings: Settings, source: Source) -> None:
 
     def ours(model: Any, cudnn: bool = False) -> None:
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
-        Decoder(model, 8, ()).generate({slot: Request(prompt, tokens) for slot, prompt in enumerate(prompts())})
+        Decoder(model, 8, ()).generate({slot: Job(prompt, tokens) for slot, prompt in enumerate(prompts())})
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def generate() -> None:

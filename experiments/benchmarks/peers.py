@@ -14,7 +14,7 @@ from tpnll.agents import Question
 from tpnll.kernels.losses import floor_loss, grpo_loss
 from tpnll.models import autocast, has_bf16
 from tpnll.tokens import Example, Source
-from tpnll.train_grpo import Sample
+from tpnll.train_grpo import TrainedStep
 
 
 def load(source: Source, frozen: bool = False) -> Any:
@@ -112,7 +112,7 @@ def floor(model: Any, groups: Sequence[Sequence[Example]], lam: float) -> float:
     return total
 
 
-def grpo(model: Any, samples: Sequence[Sample], clip: float, beta: float) -> float:
+def grpo(model: Any, samples: Sequence[TrainedStep], clip: float, beta: float) -> float:
     """GRPO's loss and gradient at its first update, with two passes for each step."""
     tokens, total = sum(len(sample.reply) for sample in samples), 0.0
     for sample in samples:

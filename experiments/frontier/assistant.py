@@ -73,7 +73,7 @@ TESTS = 15  # requests for each tool, which no log has
 LOGGED = 40  # requests for each tuned tool
 
 
-class Request(NamedTuple):
+class RealRequest(NamedTuple):
     tool: Tool
     text: str
     value: str
@@ -104,13 +104,13 @@ def schemas(tools: list[Tool]) -> Schemas:
     return schema("get_profile", "Get the user's profile."), *own
 
 
-def requests_for(tool: Tool, rows: list[dict[str, Any]]) -> list[Request]:
+def requests_for(tool: Tool, rows: list[dict[str, Any]]) -> list[RealRequest]:
     """The distinct requests that have one value for the tool's argument, in a fixed random order."""
     found = {}
     for row in rows:
         values = re.findall(rf"\[{tool.slot} : ([^\]]+)\]", row["slots"])
         if row["intent"] == tool.intent and len(values) == 1:
-            found[row["text"]] = Request(tool, row["text"], values[0])
+            found[row["text"]] = RealRequest(tool, row["text"], values[0])
     return random.Random(tool.name).sample(list(found.values()), len(found))
 
 
@@ -124,7 +124,7 @@ def record(task: str, messages: Sequence[Message], tools: Schemas) -> str:
     return json.dumps({"task": task, "messages": [message.plain() for message in messages], "tools": tools})
 
 
-def calls_at(agent: Agent, requests: list[Request], tools: Schemas, steps: list[int]) -> list[list[Any]]:
+def calls_at(agent: Agent, requests: list[RealRequest], tools: Schemas, steps: list[int]) -> list[list[Any]]:
     """For each request, the agent's calls at these steps. Each step is asked after the right ones."""
     conversations = [request.conversation() for request in requests]
     asked = [[Question(step_of(turns[: 2 * i + 1], turns[2 * i + 1], tools)) for i in steps] for turns in conversations]
@@ -132,7 +132,7 @@ def calls_at(agent: Agent, requests: list[Request], tools: Schemas, steps: list[
     return [[calls_of(replies.read(answers[one.key], one.step, None).action) for one in some] for some in asked]
 
 
-def faults(agent: Agent, requests: list[Request], tools: Schemas) -> list[str]:
+def faults(agent: Agent, requests: list[RealRequest], tools: Schemas) -> list[str]:
     """The first thing that goes wrong in each episode, or "" if it is won."""
     found = []
     for request, (first, second, last) in zip(requests, calls_at(agent, requests, tools, [0, 1, 2]), strict=True):
@@ -148,7 +148,7 @@ def faults(agent: Agent, requests: list[Request], tools: Schemas) -> list[str]:
     return found
 
 
-def misuses(agent: Agent, requests: list[Request], tools: Schemas) -> list[str]:
+def misuses(agent: Agent, requests: list[RealRequest], tools: Schemas) -> list[str]:
     """For requests that no tool serves: "tool" if the agent calls any but get_profile, and else ""."""
     found = []
     for first, second in calls_at(agent, requests, tools, [0, 1]):
@@ -171,7 +171,7 @@ class Assistant:
         path.write_text("\n".join(rng.sample(lines, len(lines))) + "\n")
         return path
 
-    def tests(self, tools: list[Tool]) -> list[Request]:
+    def tests(self, tools: list[Tool]) -> list[RealRequest]:
         return [request for tool in tools for request in requests_for(tool, self.rows)[:TESTS]]
 
     def score(self, agent: Agent) -> dict[str, list[str]]:
@@ -183,5 +183,5 @@ class Assistant:
             "tuned": found[: TUNED * TESTS],
             "others": found[TUNED * TESTS :],
             "late": faults(agent, self.tests([LATE_TOOL]), schemas([*self.tools, LATE_TOOL])),
-            "unserved": misuses(agent, [Request(LATE_TOOL, text, "") for text in drawn], schemas(self.tools)),
+            "unserved": misuses(agent, [RealRequest(LATE_TOOL, text, "") for text in drawn], schemas(self.tools)),
         }

@@ -21,9 +21,9 @@ from torch import Tensor
 from tpnll import train_sft
 from tpnll.cli import flag, launch, refuse_idle
 from tpnll.episodes import Draw, Episode
+from tpnll.grammars import paraphrase
 from tpnll.kernels.scorer import Scorer, Sequences
 from tpnll.kernels.shared_prefix import to_device
-from tpnll.logs.grammars import paraphrase
 from tpnll.train_sft import Branches, Method, Swapper
 
 TEMPERATURE, MOST_WEIGHT = 0.05, 1000

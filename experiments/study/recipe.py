@@ -31,7 +31,7 @@ from tpnll.envs.alfworld import official_folder
 from tpnll.envs.alfworld.games import KINDS
 from tpnll.envs.rollouts import REPLY_FORMAT
 from tpnll.episodes import Draw, Episode, Message, Prompting, find_action, thinking
-from tpnll.logs.grammars import goal, paraphrase
+from tpnll.grammars import goal, paraphrase
 from tpnll.logs.trajectories import read_episodes
 from tpnll.parallel import memory_needed, size
 from tpnll.runs import write_whole

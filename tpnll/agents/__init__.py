@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from tpnll.cli import Requests, digest
+from tpnll.cli import Connection, digest
 from tpnll.episodes import Message, Prompting, Step, Style, agent_turn, given_style, step_of
 
 # content, tool_calls and cut_off; nll, a (sum, tokens) for each scored reply; attention; knockout; or an error
@@ -57,7 +57,7 @@ class Agent(ABC):
 
 
 def open_agent(
-    name: str, url: str | None, prompting: Prompting, role: str = "", requests: Requests | None = None
+    name: str, url: str | None, prompting: Prompting, role: str = "", requests: Connection | None = None
 ) -> Agent:
     """The model `name` at `url`, or else on this machine.
 
@@ -68,7 +68,7 @@ def open_agent(
         from tpnll.agents.endpoints import endpoint_agent
 
         key_variable = f"TPNLL_{role.upper()}_API_KEY" if role else "OPENAI_API_KEY"
-        return endpoint_agent(url, name, given_style(Style(), prompting), requests or Requests(), key_variable)
+        return endpoint_agent(url, name, given_style(Style(), prompting), requests or Connection(), key_variable)
     from tpnll.agents.local import LocalAgent
     from tpnll.models import locate
 

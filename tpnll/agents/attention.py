@@ -17,21 +17,21 @@ class Watched(Prompts):
     """Prompts with their replies, on a decoder's cache. It sums the attention of the rows that predict each action."""
 
     def __init__(
-        self, decoder: Decoder, steps: dict[int, tuple[list[int], list[int], slice]], labels: dict[int, list[str]]
+        self, decoder: Decoder, steps: dict[int, tuple[list[int], list[int], slice]], regions: dict[int, list[str]]
     ) -> None:
-        """For each slot: a prompt, a reply and its action's place; for some, a label for each token of the prompt."""
+        """For each slot: a prompt, a reply and its action's place; for some, a region for each token of the prompt."""
         sequences = {slot: prompt + reply[:-1] for slot, (prompt, reply, _) in steps.items()}
         super().__init__(decoder, sequences, {slot: len(reply) for slot, (_, reply, _) in steps.items()})
         self.replies: dict[int, slice] = {}  # the rows that predict each reply, among the new tokens
         self.rows: dict[int, slice] = {}  # those that predict its action
         self.keys: dict[int, Tensor] = {}  # the place in KEYS of each token that those rows see
-        self.layers: dict[int, list[Tensor]] = {slot: [] for slot in labels}
+        self.layers: dict[int, list[Tensor]] = {slot: [] for slot in regions}
         for (slot, (prompt, reply, action)), end in zip(steps.items(), accumulate(self.lengths), strict=True):
             start, stop, _ = action.indices(len(reply))
             self.replies[slot] = slice(end - len(reply), end)
             self.rows[slot] = slice(end - len(reply) + start, end - len(reply) + stop)
-            if slot in labels:
-                names = ["sink", *labels[slot][1:], *["reply"] * len(reply)][: len(prompt) + stop - 1]
+            if slot in regions:
+                names = ["sink", *regions[slot][1:], *["reply"] * len(reply)][: len(prompt) + stop - 1]
                 self.keys[slot] = torch.tensor([KEYS.index(name) for name in names], device=decoder.model.device)
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -71,13 +71,13 @@ class Knockout:
         return attention(query, key, value, mask)
 
 
-def knockouts(labels: list[str], seed: str) -> list[list[range]]:
+def knockouts(regions: list[str], seed: str) -> list[list[range]]:
     """The copies of the task; then three spans as long as one copy, in the instructions, if those have the room."""
     runs: dict[str, list[range]] = {"task": [], "instructions": []}
-    for label, run in groupby(enumerate(labels), lambda pair: pair[1]):
+    for region, run in groupby(enumerate(regions), lambda pair: pair[1]):
         places = [place for place, _ in run]
-        runs.get(label, []).append(range(places[0], places[-1] + 1))
-    length = len(runs["task"][0]) if runs["task"] else len(labels)
+        runs.get(region, []).append(range(places[0], places[-1] + 1))
+    length = len(runs["task"][0]) if runs["task"] else len(regions)
     starts = [start for run in runs["instructions"] for start in range(max(run.start, 1), run.stop - length + 1)]
     drawn = random.Random(seed).choices(starts, k=3) if starts else []
     return [runs["task"], *([range(start, start + length)] for start in drawn)]

@@ -24,7 +24,7 @@ MATCHES = (16, 8, 4, 2)  # tokens; a guess is as long as the match that it follo
 CPU_ROWS = 4  # one attention call pads each slot to the longest guess, and a CPU pays for that padding
 
 
-class Request(NamedTuple):
+class Job(NamedTuple):
     prompt: list[int]
     limit: int  # of new tokens
     seed: str = ""  # a reply's draws depend on this alone, and not on the rest of the batch
@@ -66,17 +66,17 @@ class Decoder:
         self.recent: deque[str] = deque(maxlen=64)  # replies, each after the end of its prompt
 
     @torch.no_grad()
-    def generate(self, requests: Mapping[int, Request], leave: int = 0) -> dict[int, list[int]]:
+    def generate(self, jobs: Mapping[int, Job], leave: int = 0) -> dict[int, list[int]]:
         """A reply for each slot that asks. It ends in a stop token, unless it was cut off or is of the last `leave`."""
-        replies: dict[int, list[int]] = {slot: [] for slot in requests}
-        randoms = {slot: random.Random(request.seed) for slot, request in requests.items()}
-        texts = {slot: spelled(request.prompt) for slot, request in requests.items()}
-        going, fresh = sorted(requests), True
-        self.needed = max([self.needed, *(len(request.prompt) for request in requests.values())])
+        replies: dict[int, list[int]] = {slot: [] for slot in jobs}
+        randoms = {slot: random.Random(job.seed) for slot, job in jobs.items()}
+        texts = {slot: spelled(job.prompt) for slot, job in jobs.items()}
+        going, fresh = sorted(jobs), True
+        self.needed = max([self.needed, *(len(job.prompt) for job in jobs.values())])
         with autocast(self.trained_in):
             while len(going) > leave:
-                guesses = {slot: self._guess(texts[slot], requests[slot], replies[slot]) for slot in going}
-                sequences = {slot: requests[slot].prompt + replies[slot] + guesses[slot] for slot in going}
+                guesses = {slot: self._guess(texts[slot], jobs[slot], replies[slot]) for slot in going}
+                sequences = {slot: jobs[slot].prompt + replies[slot] + guesses[slot] for slot in going}
                 rows = {slot: 1 + len(guesses[slot]) for slot in going}
                 hidden, fresh = self._last_hidden(sequences, rows, fresh), False
                 chosen = self._choose(hidden, [randoms[slot] for slot in going])
@@ -85,17 +85,17 @@ class Decoder:
                     new = own[: shared_length(own, guesses[slot]) + 1]
                     replies[slot] += new
                     texts[slot] += spelled(new)
-                    if new[-1] in self.stop_tokens or len(replies[slot]) >= requests[slot].limit:
+                    if new[-1] in self.stop_tokens or len(replies[slot]) >= jobs[slot].limit:
                         self.recent.appendleft(texts[slot][-len(replies[slot]) - MATCHES[0] :])
                         going.remove(slot)
         return replies
 
-    def _guess(self, text: str, request: Request, reply: list[int]) -> list[int]:
+    def _guess(self, text: str, job: Job, reply: list[int]) -> list[int]:
         """It leaves the reply's last token to the model."""
         if self.temperature or not takes_layouts(self.model):
             return []
-        guess = continuation(text, [*map(spelled, request.drafts), text, *self.recent])
-        return list(takewhile(lambda token: token not in self.stop_tokens, guess[: request.limit - len(reply) - 1]))
+        guess = continuation(text, [*map(spelled, job.drafts), text, *self.recent])
+        return list(takewhile(lambda token: token not in self.stop_tokens, guess[: job.limit - len(reply) - 1]))
 
     def _choose(self, hidden: Tensor, randoms: list[random.Random]) -> list[int]:
         """The next token after each row of [rows, D]. In sampling, each row has its own of the `randoms`."""

@@ -22,7 +22,7 @@ from urllib.parse import parse_qsl, quote_plus, unquote, urlsplit
 from tpnll.agents import Agent, Answer, Question, responses
 from tpnll.agents.histories import REPAIRS
 from tpnll.agents.truncation import ContextCheck
-from tpnll.cli import Requests, UserError, digest, json_object, keep_secret, masked, need, warn, warn_once
+from tpnll.cli import Connection, UserError, digest, json_object, keep_secret, masked, need, warn, warn_once
 from tpnll.episodes import Style
 from tpnll.logs.readers import users_code
 
@@ -52,7 +52,7 @@ class NoReply(Failed):
 class RemoteAgent(Agent):
     """Bounded concurrency and retries around `send(messages, tools, temperature)`, which gets one answer."""
 
-    def __init__(self, send: Callable[..., Answer], identity: Any, style: Style, requests: Requests) -> None:
+    def __init__(self, send: Callable[..., Answer], identity: Any, style: Style, requests: Connection) -> None:
         self.send, self.identity, self.style, self.requests = send, digest(identity), style, requests
         self.stopped, self.failures, self.was_asked = threading.Event(), 0, False
         self.hiccups: list[str] = []  # the failures after which a retry got an answer
@@ -139,7 +139,7 @@ def _answer(message: Any, cut_off: bool = False) -> Answer:
     return {"content": content, "tool_calls": calls, "cut_off": cut_off}
 
 
-def file_agent(path: str, style: Style, requests: Requests) -> RemoteAgent:
+def file_agent(path: str, style: Style, requests: Connection) -> RemoteAgent:
     sys.path.insert(0, str(Path(path).resolve().parent))
     with users_code(f"--agent {path}"):
         reply = runpy.run_path(path).get("reply")
@@ -161,7 +161,7 @@ def file_agent(path: str, style: Style, requests: Requests) -> RemoteAgent:
 
 
 def endpoint_agent(
-    url: str, model: str, style: Style, requests: Requests, key_variable: str = "OPENAI_API_KEY"
+    url: str, model: str, style: Style, requests: Connection, key_variable: str = "OPENAI_API_KEY"
 ) -> RemoteAgent:
     """Each endpoint has its own `key_variable`, so that none is sent another's key."""
     body = json_object(requests.extra_body or "{}", "--extra-body")
@@ -202,7 +202,13 @@ class Endpoint:
     """A model behind the `openai` client. `RemoteAgent` does the retries."""
 
     def __init__(
-        self, url: str, model: str, body: dict[str, Any], max_tokens: int | None, requests: Requests, key_variable: str
+        self,
+        url: str,
+        model: str,
+        body: dict[str, Any],
+        max_tokens: int | None,
+        requests: Connection,
+        key_variable: str,
     ) -> None:
         self.openai = need("openai", "openai")
         self.model, self.body, self.max_tokens, self.key_variable = model, body, max_tokens, key_variable

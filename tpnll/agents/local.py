@@ -14,9 +14,9 @@ from torch import Tensor
 from tpnll import models, ranks
 from tpnll.agents import Agent, Answer, Question
 from tpnll.agents.attention import Knockout, Watched, knockouts
-from tpnll.agents.decoding import MATCHES, Decoder, Request
+from tpnll.agents.decoding import MATCHES, Decoder, Job
 from tpnll.agents.parsing import ReplyParser
-from tpnll.agents.regions import token_labels
+from tpnll.agents.regions import token_regions
 from tpnll.cli import UserError, digest
 from tpnll.episodes import Message, step_of
 from tpnll.kernels.fused_nll import token_nll
@@ -113,21 +113,21 @@ class LocalAgent(Agent):
 
     def _complete(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
         """They all have one temperature."""
-        tokenizer, requests = self.template.tokenizer, {}
+        tokenizer, jobs = self.template.tokenizer, {}
         for question in questions:
             prompt = tokenizer.encode(question.step.prompt[-1].content, split_special_tokens=True)
             if len(prompt) + LONGEST_LINE <= self.template.context:
-                requests[question.key] = Request(prompt, LONGEST_LINE, question.key)
+                jobs[question.key] = Job(prompt, LONGEST_LINE, question.key)
             else:
                 yield question, {"error": f"the prompt exceeds the context of {self.template.context} tokens"}
-        waiting = sorted((one for one in questions if one.key in requests), key=lambda one: requests[one.key].prompt)
+        waiting = sorted((one for one in questions if one.key in jobs), key=lambda one: jobs[one.key].prompt)
         if not waiting:
             return
-        slots = max(1, min(SLOTS, CACHED_TOKENS // max(len(one.prompt) + one.limit for one in requests.values())))
+        slots = max(1, min(SLOTS, CACHED_TOKENS // max(len(one.prompt) + one.limit for one in jobs.values())))
         decoder = Decoder(self.model, slots, self._line_ends, questions[0].temperature, self.trained_in)
         for start in range(0, len(waiting), slots):
             batch = waiting[start : start + slots]
-            lines = decoder.generate({slot: requests[question.key] for slot, question in enumerate(batch)})
+            lines = decoder.generate({slot: jobs[question.key] for slot, question in enumerate(batch)})
             for slot, question in enumerate(batch):
                 text = tokenizer.decode(lines[slot], skip_special_tokens=True, clean_up_tokenization_spaces=False)
                 yield question, {"content": text, "cut_off": lines[slot][-1] not in self._line_ends}
@@ -150,14 +150,14 @@ class LocalAgent(Agent):
         """A few long replies would hold up a batch. So the last greedy ones are left, to go on beside new questions."""
         writing = {slot: (question, prompt) for slot, (question, prompt) in batch.items() if question.writes}
         for temperature in sorted({question.temperature for question, _ in writing.values()}):
-            decoder.temperature, requests = temperature, {}
+            decoder.temperature, jobs = temperature, {}
             for slot, (question, prompt) in writing.items():
                 begun = answers[slot].setdefault("tokens", [])
                 if question.temperature == temperature and not self._is_whole(question, prompt, begun):
                     seed = question.key if question.slot is None else question.seed
                     limit = self._limit(question, prompt) - len(begun)
-                    requests[slot] = Request(prompt + begun, limit, seed, self._drafts(question, prompt))
-            for slot, tokens in decoder.generate(requests, 0 if temperature else leave).items():
+                    jobs[slot] = Job(prompt + begun, limit, seed, self._drafts(question, prompt))
+            for slot, tokens in decoder.generate(jobs, 0 if temperature else leave).items():
                 answers[slot]["tokens"] += tokens
         for slot, (question, prompt) in writing.items():
             if self._is_whole(question, prompt, answers[slot]["tokens"]):
@@ -210,12 +210,12 @@ class LocalAgent(Agent):
                     nll = reply_nll(self.model, [prompt], [reply])[0][action]
                     answers[slot].setdefault("nll", []).append((nll.sum().item(), len(nll)))
                 continue
-            labels: dict[int, list[str]] = {}
+            regions: dict[int, list[str]] = {}
             for slot in steps:
                 with suppress(UserError):  # the template rewrites messages, and the report says that regions are lost
                     if batch[slot][0].inspects and n == 0:
-                        labels[slot] = token_labels(self.template, batch[slot][0].step)
-            layout = Watched(decoder, steps, labels)
+                        regions[slot] = token_regions(self.template, batch[slot][0].step)
+            layout = Watched(decoder, steps, regions)
             hidden = backbone(self.model, layout)
             targets = [reply for _, reply, _ in steps.values()]
             values = self._nll(torch.cat([hidden[rows] for rows in layout.replies.values()]), [*chain(*targets)]).cpu()
@@ -227,7 +227,7 @@ class LocalAgent(Agent):
                 if question.writes and not question.temperature:
                     begun = self._certain_start(reply[: self._limit(question, prompt)], nll.tolist())
                     answer["tokens"] = max(answer.get("tokens", []), begun, key=len)
-            for slot, names in labels.items():
+            for slot, names in regions.items():
                 if batch[slot][0].inspects == "attention":
                     answers[slot]["attention"] = layout.shares(slot)
                 else:

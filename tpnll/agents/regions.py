@@ -8,28 +8,28 @@ from typing import Any
 
 from tpnll.cli import UserError, map_text
 from tpnll.episodes import Message, Step, ToolCall
-from tpnll.tokens import ESCAPE, THINK, UNLABELLED, Template
+from tpnll.tokens import ESCAPE, THINK, UNMARKED, Template
 
 REGIONS = ("task", "admissible", "observation", "history", "instructions")  # where they nest, the first one wins
-LABELS = (*REGIONS, "template")  # a label's number is its place here
+MARKS = (*REGIONS, "template")  # a region's mark is its place here
 KEYS = (*REGIONS, "sink", "template", "reply")  # where attention can go: the five regions, and the remainder
 
 
-def token_labels(template: Template, step: Step) -> list[str]:
-    """One of `LABELS` for each token of a step's prompt."""
+def token_regions(template: Template, step: Step) -> list[str]:
+    """One of `MARKS` for each token of a step's prompt."""
     last_reply = max((i for i, message in enumerate(step.prompt) if message.role == "assistant"), default=-1)
     marked = [_marked(message, past=i < last_reply) for i, message in enumerate(step.prompt)]
     tools = tuple(_described(tool) for tool in step.tools)
-    tokens, labels = template.labelled(template.chat.render(marked, tools, True, marked=True))
+    tokens, regions = template.marked(template.chat.render(marked, tools, True, marked=True))
     if tokens != template.prompt(step.prompt, step.tools):
         raise UserError(f"{template.name}'s chat template rewrites messages, so their regions cannot be followed.")
-    return [LABELS[label] for label in labels]
+    return [MARKS[region] for region in regions]
 
 
 def _marked(message: Message, past: bool) -> Message:
     """A message with its regions marked in its text. A past observation is history."""
     if message.role == "assistant":
-        history = partial(_mark, label="history")
+        history = partial(_mark, region="history")
         content = "".join(part if THINK.match(part) else history(part) for part in THINK.split(message.content))
         calls = tuple(
             ToolCall(history(name), json.dumps(map_text(history, json.loads(arguments))), number)
@@ -37,25 +37,26 @@ def _marked(message: Message, past: bool) -> Message:
         )
         return replace(message, content=content, tool_calls=calls)
     text = message.content
-    labels = ["instructions" if message.role == "system" else "observation"] * len(text)
+    regions = ["instructions" if message.role == "system" else "observation"] * len(text)
     for region in reversed(REGIONS):
-        for start, end, _ in (span for span in message.spans if span.label == region):
-            labels[start:end] = [region] * (end - start)
-    return replace(message, content=_mark_each(text, ["history" if past and x == "observation" else x for x in labels]))
+        for start, end, _ in (span for span in message.spans if span.region == region):
+            regions[start:end] = [region] * (end - start)
+    regions = ["history" if past and region == "observation" else region for region in regions]
+    return replace(message, content=_mark_each(text, regions))
 
 
-def _mark(text: str, label: str) -> str:
-    return _mark_each(text, [label] * len(text))
+def _mark(text: str, region: str) -> str:
+    return _mark_each(text, [region] * len(text))
 
 
-def _mark_each(text: str, labels: list[str]) -> str:
-    """Label each character. The marks stay inside the outer blanks, which templates trim."""
+def _mark_each(text: str, regions: list[str]) -> str:
+    """Mark each character's region. The marks stay inside the outer blanks, which templates trim."""
     start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
     runs = [
-        f"{ESCAPE}{LABELS.index(label)}" + "".join(text[i] for i in run).replace(ESCAPE, f"{ESCAPE}=")
-        for label, run in groupby(range(start, stop), labels.__getitem__)
+        f"{ESCAPE}{MARKS.index(region)}" + "".join(text[i] for i in run).replace(ESCAPE, f"{ESCAPE}=")
+        for region, run in groupby(range(start, stop), regions.__getitem__)
     ]
-    return f"{text[:start]}{''.join(runs)}{ESCAPE}{UNLABELLED}{text[stop:]}" if runs else text
+    return f"{text[:start]}{''.join(runs)}{ESCAPE}{UNMARKED}{text[stop:]}" if runs else text
 
 
 def _described(schema: Any, key: str = "") -> Any:

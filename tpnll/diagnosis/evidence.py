@@ -11,7 +11,7 @@ from rapidfuzz.distance import Levenshtein
 from tpnll.agents import Answer
 from tpnll.diagnosis.samples import Case
 from tpnll.diagnosis.site_verdicts import Trial
-from tpnll.logs.grammars import has_grammar
+from tpnll.grammars import has_grammar
 from tpnll.perturb import Swap, operations
 from tpnll.swaps import replies
 from tpnll.swaps.actions import Outcome
@@ -112,7 +112,7 @@ def control(seen: Evidence, name: str, step: int, swaps: Sequence[Swap]) -> bool
     """Whether a probe that should change nothing keeps the action or, outside the grammars, the swaps' parts of it."""
     episode, swaps = seen.case.episode, [swap for swap in swaps if swap.tool or replies.knows_right(swap)]
     swaps = [replace(swap, right_action=None) if swap.kind == "uncalled" else swap for swap in swaps]  # nobody asked
-    if has_grammar(episode) or not swaps:
+    if has_grammar(episode.task) or not swaps:
         return seen.same(name, step)
     before, after = ([seen.outcome(swap, probe) for swap in swaps] for probe in ("vanilla", name))
     if None in before + after:

@@ -17,7 +17,7 @@ from tpnll.diagnosis import pages
 from tpnll.diagnosis.measures import HEADLINES, OUTCOMES, cell
 from tpnll.diagnosis.samples import Case, Probe, overlap_in_words
 from tpnll.episodes import Episode
-from tpnll.logs.grammars import goal
+from tpnll.grammars import goal
 from tpnll.outputs import output, write_output
 from tpnll.perturb import Swap
 from tpnll.runs import FORMAT, json_line
@@ -70,7 +70,7 @@ def _change(episode: Episode, swap: Swap) -> dict[str, Any]:
     (shown,) = swapped(episode, swap, step).steps
     edits = [(episode.task, swap.replacement)] if swap.replacement != episode.task else []
     for old, new in zip(episode.steps[step].prompt, shown.prompt, strict=True):
-        if old != new and (swap.kind == "policy" or not old.labelled("task")):
+        if old != new and (swap.kind == "policy" or not old.spans_of("task")):
             edits.append((old.content, new.content))
     return {"episode": episode.name, "step": step, "site": place and name_of(place), "edits": edits}
 

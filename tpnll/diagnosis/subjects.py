@@ -12,12 +12,12 @@ from typing import NamedTuple
 from tpnll.agents import Agent, open_agent
 from tpnll.agents.endpoints import file_agent
 from tpnll.agents.lineage import runs_behind
-from tpnll.cli import Requests, UserError, digest, progress
+from tpnll.cli import Connection, UserError, digest, progress
 from tpnll.envs import BUILT_IN, DEMONSTRATIONS, HELD_OUT_TASKS
 from tpnll.envs.rollouts import Environments, Playing, Rollout
 from tpnll.envs.worker import NoExpert
 from tpnll.episodes import Episode, Paths, Prompting, Reading, Style, files_of
-from tpnll.logs.grammars import goal
+from tpnll.grammars import goal
 from tpnll.logs.records import read_records
 from tpnll.logs.sources import read_files
 from tpnll.logs.trajectories import read_episodes
@@ -55,7 +55,7 @@ def local_subjects(names: Sequence[str], prompting: Prompting) -> list[Subject]:
     return found
 
 
-def file_subjects(paths: Sequence[str], style: Style, requests: Requests) -> list[Subject]:
+def file_subjects(paths: Sequence[str], style: Style, requests: Connection) -> list[Subject]:
     """Two versions of an agent may be one file in two folders, each with modules of the same names beside it."""
     identities: set[str] = set()
 

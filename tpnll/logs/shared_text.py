@@ -8,49 +8,51 @@ from itertools import groupby, takewhile
 from os.path import commonprefix
 from typing import Any
 
-from tpnll.logs.formats.turns import Log
+from tpnll.logs.formats.turns import Chat
 from tpnll.logs.tasks import Found, find_task
 from tpnll.perturb import find_copies
 
-LABEL = re.compile(r"[\s#*]*+(\w[\w ]{0,40}):")
+CAPTION = re.compile(r"[\s#*]*+(\w[\w ]{0,40}):")
 OPENING_TAG = re.compile(r"<([\w-]+)>")
 OBSERVATION = re.compile(r"\W*+(?:You (?:are (?:in|at|on|now)|see)\b|Observation\b)", re.I)
 BOILERPLATE_WORDS = 5  # a shorter sentence, such as a greeting, may be shared by chance
 GUESS = "the task is taken to be the text that differs between episodes; if that is wrong, give --task-pattern"
 
 
-def compared(logs: Sequence[Log], found: Sequence[Found]) -> list[Found]:
-    """Each log's task, after a look at the others. One that the user gave or a grammar knows is not in doubt."""
-    if len(logs) < 2 or any(one.source in ("user", "grammar") for one in found):
+def compared(chats: Sequence[Chat], found: Sequence[Found]) -> list[Found]:
+    """Each chat's task, after a look at the others. One that the user gave or a grammar knows is not in doubt."""
+    if len(chats) < 2 or any(one.source in ("user", "grammar") for one in found):
         return list(found)
-    if not share_task(logs, found) or not (turns := first_difference(logs)):
-        return revised(logs, found)
-    if not any(message.role == "assistant" for message in logs[0].messages[: turns[0]]):
-        return revised(logs, found)
+    if not share_task(chats, found) or not (turns := first_difference(chats)):
+        return revised(chats, found)
+    if not any(message.role == "assistant" for message in chats[0].messages[: turns[0]]):
+        return revised(chats, found)
     # They share their task and their first replies. That is a demonstration, or they are rollouts of one task.
-    later = revised(logs, [find_task(replace(log, shown=turn), None) for log, turn in zip(logs, turns, strict=True)])
+    later = revised(
+        chats, [find_task(replace(chat, shown=turn), None) for chat, turn in zip(chats, turns, strict=True)]
+    )
     if all(one.source in ("marker", "tag", "grammar") for one in later):
         return later
-    is_seen = all(OBSERVATION.match(log.messages[turn].content) for log, turn in zip(logs, turns, strict=True))
+    is_seen = all(OBSERVATION.match(chat.messages[turn].content) for chat, turn in zip(chats, turns, strict=True))
     is_announced = all(one.source == "comparison" for one in later)
     return later if not is_seen and (is_announced or found[0].source == "first message") else list(found)
 
 
-def share_task(logs: Sequence[Log], found: Sequence[Found]) -> bool:
-    """Whether most logs name one text as their task, and all logs hold it."""
+def share_task(chats: Sequence[Chat], found: Sequence[Found]) -> bool:
+    """Whether most chats name one text as their task, and all chats hold it."""
     [(task, count)] = Counter(one.task for one in found).most_common(1)
-    return 2 * count > len(logs) and all(any(task in message.content for message in log.messages) for log in logs)
+    return 2 * count > len(chats) and all(any(task in message.content for message in chat.messages) for chat in chats)
 
 
-def revised(logs: Sequence[Log], found: Sequence[Found]) -> list[Found]:
+def revised(chats: Sequence[Chat], found: Sequence[Found]) -> list[Found]:
     """Tasks without their boilerplate, and with the lines that go on from a marker's."""
     unmarked = {i: one for i, one in enumerate(found) if one.source == "first message"}
     tasks = {}
-    if share_task(logs, found) or 2 * len(unmarked) > len(found):  # a marker in a few is then part of their task
-        tasks = differing_parts(logs, dict(enumerate(found)))
+    if share_task(chats, found) or 2 * len(unmarked) > len(found):  # a marker in a few is then part of their task
+        tasks = differing_parts(chats, dict(enumerate(found)))
     if not tasks:
         marked = {i: one for i, one in enumerate(found) if one.source == "marker"}
-        tasks = differing_parts(logs, unmarked) | continued_lines(logs, marked)
+        tasks = differing_parts(chats, unmarked) | continued_lines(chats, marked)
     return [with_task(one, tasks.get(i) or one.task) for i, one in enumerate(found)]
 
 
@@ -62,11 +64,11 @@ def with_task(found: Found, task: str) -> Found:
     return found._replace(task=task, source=source, doubts=about_fields | {GUESS: task})
 
 
-def differing_parts(logs: Sequence[Log], found: dict[int, Found]) -> dict[int, str]:
-    """In the first user message that differs, the largest run of lines that the logs do not share."""
-    if len(found) < 2 or not (turns := first_difference([logs[i] for i in found])):
+def differing_parts(chats: Sequence[Chat], found: dict[int, Found]) -> dict[int, str]:
+    """In the first user message that differs, the largest run of lines that the chats do not share."""
+    if len(found) < 2 or not (turns := first_difference([chats[i] for i in found])):
         return {}
-    texts = [logs[i].messages[turn].content for i, turn in zip(found, turns, strict=True)]
+    texts = [chats[i].messages[turn].content for i, turn in zip(found, turns, strict=True)]
     shared = shared_lines(texts)
     blocks = [differing_blocks(text, shared) for text in texts]
     sizes = Counter[str]()
@@ -83,16 +85,16 @@ def differing_parts(logs: Sequence[Log], found: dict[int, Found]) -> dict[int, s
     return dict(zip(found, tasks, strict=True))
 
 
-def first_difference(logs: Sequence[Log]) -> list[int]:
-    """Each log's first message that is not the same in all, if that is the user's. System text may differ freely."""
+def first_difference(chats: Sequence[Chat]) -> list[int]:
+    """Each chat's first message that is not the same in all, if that is the user's. System text may differ freely."""
 
-    def said(log: Log, turn: int) -> Any:
-        message = log.messages[turn]
+    def said(chat: Chat, turn: int) -> Any:
+        message = chat.messages[turn]
         return message.role, message.content, [call[:2] for call in message.tool_calls]
 
-    spoken = [[i for i in range(log.shown, log.replies()[-1]) if log.messages[i].role != "system"] for log in logs]
+    spoken = [[i for i in range(chat.shown, chat.replies()[-1]) if chat.messages[i].role != "system"] for chat in chats]
     for turns in zip(*spoken, strict=False):
-        messages = [said(log, turn) for log, turn in zip(logs, turns, strict=True)]
+        messages = [said(chat, turn) for chat, turn in zip(chats, turns, strict=True)]
         if any(message != messages[0] for message in messages):
             return list(turns) if all(role == "user" for role, _, _ in messages) else []
     return []
@@ -121,7 +123,7 @@ def differing_blocks(text: str, shared: set[str]) -> dict[str, str]:
 
 
 def without_shared_ends(tasks: list[str]) -> list[str]:
-    """Without the label, the tag or the sentences with which all the tasks start or end."""
+    """Without the caption, the tag or the sentences with which all the tasks start or end."""
     start = commonprefix([task for task in tasks if task])  # noqa: RUF071
     if tag := re.search(rf"{OPENING_TAG.pattern}[^<>]*\Z", start):
         insides = [task[tag.end(1) + 1 :].partition(f"</{tag[1]}>") for task in tasks]
@@ -137,23 +139,23 @@ def without_shared_ends(tasks: list[str]) -> list[str]:
     return [task.strip() for task in tasks]
 
 
-def continued_lines(logs: Sequence[Log], found: dict[int, Found]) -> dict[int, str]:
-    """A marker's task goes on over the lines after it, up to a line or a label that all logs share."""
-    rests = {i: logs[i].messages[one.at[0]].content[one.at[1] + len(one.task) :] for i, one in found.items()}
+def continued_lines(chats: Sequence[Chat], found: dict[int, Found]) -> dict[int, str]:
+    """A marker's task goes on over the lines after it, up to a line or a caption that all chats share."""
+    rests = {i: chats[i].messages[one.at[0]].content[one.at[1] + len(one.task) :] for i, one in found.items()}
     if len(rests) < 2:
         return {}
     shared = shared_lines(list(rests.values()))
-    labels = set.intersection(*({*map(label_of, rest.split("\n"))} for rest in set(rests.values()))) - {""}
+    captions = set.intersection(*({*map(caption_of, rest.split("\n"))} for rest in set(rests.values()))) - {""}
 
     def ends_task(line: str) -> bool:
-        return line.strip() in shared or label_of(line) in labels or bool(OBSERVATION.match(line))
+        return line.strip() in shared or caption_of(line) in captions or bool(OBSERVATION.match(line))
 
     tasks, endings, beginnings = {}, defaultdict(set), defaultdict(set)
     for i, rest in rests.items():
         first, lines = found[i].task, rest.split("\n")
         more = "\n".join(takewhile(lambda line: not ends_task(line), lines)).rstrip()
         endings[first].add(more)
-        if more and not lines[0].strip() and stands_whole(logs[i], first, first + more):
+        if more and not lines[0].strip() and stands_whole(chats[i], first, first + more):
             beginnings[more].add(first)
             tasks[i] = first + more
     # Lines that often vary under one task, or recur under others, are what the agent sees.
@@ -161,11 +163,11 @@ def continued_lines(logs: Sequence[Log], found: dict[int, Found]) -> dict[int, s
     return tasks if 10 * independent < len(rests) else {}
 
 
-def label_of(line: str) -> str:
-    return match[1] if (match := LABEL.match(line)) else ""
+def caption_of(line: str) -> str:
+    return match[1] if (match := CAPTION.match(line)) else ""
 
 
-def stands_whole(log: Log, first_line: str, task: str) -> bool:
+def stands_whole(chat: Chat, first_line: str, task: str) -> bool:
     """Whether the first line never recurs without the others."""
-    prompts = [message.content for message in log.messages if message.role != "assistant"]
+    prompts = [message.content for message in chat.messages if message.role != "assistant"]
     return not any(find_copies(text.replace(task, " "), first_line) for text in prompts)

@@ -1,4 +1,4 @@
-"""Find a conversation's task, tell it from few-shot examples and decoys, and label its copies and the regions."""
+"""Find a conversation's task, tell it from few-shot examples and decoys, and mark its copies and the regions."""
 
 import re
 from bisect import bisect_right
@@ -7,9 +7,9 @@ from itertools import pairwise, zip_longest
 from typing import Literal, NamedTuple, cast
 
 from tpnll.cli import UserError
-from tpnll.episodes import Label, Message, Span, Step
-from tpnll.logs.formats.turns import Log
-from tpnll.logs.grammars import goal
+from tpnll.episodes import Message, Region, Span, Step
+from tpnll.grammars import goal
+from tpnll.logs.formats.turns import Chat
 from tpnll.perturb import find_copies, task_copies
 
 MARKERS = tuple(  # the surest first
@@ -43,7 +43,7 @@ WINDOW = re.compile(
 )
 
 Position = tuple[int, int]  # a message's index, and an offset in it
-Region = tuple[Position, Position]
+Stretch = tuple[Position, Position]
 
 
 class Mention(NamedTuple):
@@ -61,25 +61,19 @@ class Mention(NamedTuple):
 
 
 class Found(NamedTuple):
-    """A log's task. The `source` is "user" for a field or --task-pattern, and "grammar" if an environment knows it."""
+    """A chat's task. The `source` is "user" for a field or --task-pattern, and "grammar" if an environment knows it."""
 
     task: str
     source: Literal["user", "grammar", "tag", "marker", "first message", "comparison"]
-    examples: list[Region]
+    examples: list[Stretch]
     doubts: dict[str, str]
     at: Position = (0, 0)  # of a marker's text
 
 
-def label(log: Log, pattern: re.Pattern[str] | None) -> tuple[str, tuple[Step, ...]]:
-    """The task and the steps of a log that is read alone."""
-    found = find_task(log, pattern)
-    return found.task, labelled_steps(log, found)
-
-
-def labelled_steps(log: Log, finding: Found) -> tuple[Step, ...]:
-    """The log's steps, over a conversation with labelled spans."""
-    messages, replies, task, examples = log.messages, log.replies(), finding.task, finding.examples
-    log.doubts |= finding.doubts
+def marked_steps(chat: Chat, finding: Found) -> tuple[Step, ...]:
+    """The chat's steps, over a conversation with spans."""
+    messages, replies, task, examples = chat.messages, chat.replies(), finding.task, finding.examples
+    chat.doubts |= finding.doubts
     found = [[] if message.role == "assistant" else task_copies(message.content, task) for message in messages]
     copies = [[Span(*c, "task") for c in some if not inside((i, c[0]), examples)] for i, some in enumerate(found)]
     first = next((i for i, some in enumerate(copies) if some), len(messages))
@@ -87,9 +81,9 @@ def labelled_steps(log: Log, finding: Found) -> tuple[Step, ...]:
     if not steps:
         raise UserError(f"no prompt holds the task {task!r:.200}. Say where it stands with --task-pattern.")
     if len(steps) < len(replies):
-        log.doubts["agent turns before the task are taken as few-shot examples, and not trained"] = task
+        chat.doubts["agent turns before the task are taken as few-shot examples, and not trained"] = task
     if sum(map(len, copies)) < sum(map(len, found)):
-        log.doubts["a few-shot example has the same task as the episode, and is not swapped"] = task
+        chat.doubts["a few-shot example has the same task as the episode, and is not swapped"] = task
 
     begin = (first, opening(messages[first].content, copies[first][0].start))
     instructions: list[list[Span]] = [[] for _ in messages]
@@ -97,47 +91,47 @@ def labelled_steps(log: Log, finding: Found) -> tuple[Step, ...]:
         for k in range(i, j + 1):
             instructions[k].append(Span(start * (k == i), end if k == j else len(messages[k].content), "instructions"))
     conversation = tuple(map(with_spans, messages, copies, instructions))
-    return tuple(Step(conversation, i, log.tools) for i in steps)
+    return tuple(Step(conversation, i, chat.tools) for i in steps)
 
 
-def find_task(log: Log, pattern: re.Pattern[str] | None) -> Found:
-    """The task as one log shows it, and where the examples lie."""
-    agent = [i for i, message in enumerate(log.messages) if message.role == "assistant"]
-    if len(agent) > 1 and acknowledges(log.messages[agent[0]]):
-        log.flags.setdefault(agent[0], False)
-    if not log.replies():
+def find_task(chat: Chat, pattern: re.Pattern[str] | None) -> Found:
+    """The task as one chat shows it, and where the examples lie."""
+    agent = [i for i, message in enumerate(chat.messages) if message.role == "assistant"]
+    if len(agent) > 1 and acknowledges(chat.messages[agent[0]]):
+        chat.flags.setdefault(agent[0], False)
+    if not chat.replies():
         raise UserError("every agent turn is flagged as not to be trained. Flag one as trained, or remove the record.")
-    found = marked_task(log, pattern)
+    found = marked_task(chat, pattern)
     if found.source != "user" and is_known(found.task):
         found = found._replace(source="grammar")
-    if log.shown:
-        found = found._replace(examples=[((0, 0), (log.shown, 0)), *found.examples])
+    if chat.shown:
+        found = found._replace(examples=[((0, 0), (chat.shown, 0)), *found.examples])
     return found
 
 
-def marked_task(log: Log, pattern: re.Pattern[str] | None) -> Found:
+def marked_task(chat: Chat, pattern: re.Pattern[str] | None) -> Found:
     """From the user's pattern, a field, a marker or the first user message."""
-    messages, doubts = log.messages, dict[str, str]()
-    replies = [i for i in log.replies() if i >= log.shown] or log.replies()
-    mentions = [mention for mention in find_mentions(messages[: replies[-1]], pattern) if mention.turn >= log.shown]
+    messages, doubts = chat.messages, dict[str, str]()
+    replies = [i for i in chat.replies() if i >= chat.shown] or chat.replies()
+    mentions = [mention for mention in find_mentions(messages[: replies[-1]], pattern) if mention.turn >= chat.shown]
     if pattern and not mentions:
         raise UserError(f"--task-pattern {pattern.pattern!r} matches no prompt. Fix the pattern.")
-    examples = demonstrated(log, mentions)
+    examples = demonstrated(chat, mentions)
     real = [mention for mention in mentions if mention not in examples]
     if not real and mentions and messages[mentions[-1].turn].role == "user":
         real = [examples.popitem()[0]]  # what follows it is the reply's format, or the episode so far
-    if stated := None if pattern else stated_task(log, doubts):
+    if stated := None if pattern else stated_task(chat, doubts):
         choices = [mention for mention in real if find_copies(mention.text, stated)]
     else:
         # An observation may say anything, so no task is new once the record has flagged a turn as trained.
-        flagged = min((i for i in replies if i in log.flags and not acknowledges(messages[i])), default=len(messages))
+        flagged = min((i for i in replies if i in chat.flags and not acknowledges(messages[i])), default=len(messages))
         choices = [mention for mention in real if mention.turn < flagged] or [m for m in real if is_known(m.text)]
     openers = [mention for mention in choices if mention.turn < replies[0]]
     openers = openers or [mention for mention in choices if mention.rank < SURE or is_known(mention.text)][:1]
     if not openers and stated:
         return Found(stated, "user", list(examples.values()), doubts)
     if not openers:
-        return Found(first_user_message(log, doubts), "first message", list(examples.values()), doubts)
+        return Found(first_user_message(chat, doubts), "first message", list(examples.values()), doubts)
 
     # The best opening marker is the task's. Its last new text is the task, and those before it are examples.
     best = max(openers, key=lambda mention: (is_known(mention.text), -mention.rank, mention.at))
@@ -197,9 +191,9 @@ def find_mentions(messages: list[Message], pattern: re.Pattern[str] | None) -> l
     return sorted(mentions.values())
 
 
-def demonstrated(log: Log, mentions: list[Mention]) -> dict[Mention, Region]:
+def demonstrated(chat: Chat, mentions: list[Mention]) -> dict[Mention, Stretch]:
     """The mentions that are examples even if their text is the task's, each with the region of its demonstration."""
-    regions, messages, headed = {}, log.messages, False
+    regions, messages, headed = {}, chat.messages, False
     since = 0  # how far the message has been searched for headings
     for mention, following in zip_longest(mentions, mentions[1:]):
         text = messages[mention.turn].content
@@ -210,7 +204,7 @@ def demonstrated(log: Log, mentions: list[Mention]) -> dict[Mention, Region]:
         if following and following.turn > mention.turn:  # the demonstration may be turns of its own
             between = range(mention.turn, following.turn)
             turns = [i for i in between if messages[i].role == "assistant" and not acknowledges(messages[i])]
-            untrained = not any(log.flags.get(i, True) for i in turns)
+            untrained = not any(chat.flags.get(i, True) for i in turns)
             announced = EXAMPLES.search(messages[following.turn].content, 0, following.offset)
             restarts = untrained and len(turns) > 1 and following.marker == mention.marker
             if turns and (restarts or (headed and (untrained or announced))):
@@ -223,23 +217,23 @@ def demonstrated(log: Log, mentions: list[Mention]) -> dict[Mention, Region]:
     return regions
 
 
-def stated_task(log: Log, doubts: dict[str, str]) -> str | None:
+def stated_task(chat: Chat, doubts: dict[str, str]) -> str | None:
     """The task that a field gives, if the agent saw it. One word, such as "boil", names a kind of task."""
-    if not log.task:
+    if not chat.task:
         return None
-    prompts = [message.content for message in log.messages[: log.replies()[-1]] if message.role != "assistant"]
-    if not any(find_copies(prompt, log.task) for prompt in prompts):
-        doubts["the task field is ignored, because no prompt holds it"] = log.task
-    elif re.fullmatch(r"[\w-]+", log.task, re.A) and log.task not in map(str.strip, prompts):
-        doubts["the task field is ignored, because it is one word"] = log.task
+    prompts = [message.content for message in chat.messages[: chat.replies()[-1]] if message.role != "assistant"]
+    if not any(find_copies(prompt, chat.task) for prompt in prompts):
+        doubts["the task field is ignored, because no prompt holds it"] = chat.task
+    elif re.fullmatch(r"[\w-]+", chat.task, re.A) and chat.task not in map(str.strip, prompts):
+        doubts["the task field is ignored, because it is one word"] = chat.task
     else:
-        return log.task
+        return chat.task
     return None
 
 
-def first_user_message(log: Log, doubts: dict[str, str]) -> str:
+def first_user_message(chat: Chat, doubts: dict[str, str]) -> str:
     """The last resort. A message that the agent only acknowledges is a preamble."""
-    prompt = log.messages[log.shown : log.replies()[-1]]
+    prompt = chat.messages[chat.shown : chat.replies()[-1]]
     asked = [i for i, message in enumerate(prompt) if message.role == "user" and message.content.strip()]
     if not asked:
         raise UserError("no task found. Add a `task` field, or say where it stands with --task-pattern.")
@@ -261,7 +255,7 @@ def gist(text: str) -> str:
     return text.rstrip(".").lower() or text
 
 
-def inside(at: Position, regions: list[Region]) -> bool:
+def inside(at: Position, regions: list[Stretch]) -> bool:
     before = bisect_right(regions, at, key=lambda region: region[0])
     return before > 0 and at < regions[before - 1][1]
 
@@ -279,7 +273,7 @@ def with_spans(message: Message, copies: list[Span], instructions: list[Span]) -
         return message
     regions = instructions if message.role != "system" else []
     if "current observation is" in message.content and sum(b - a for a, b, _ in regions) < len(message.content):
-        cuts = [(match.start(), cast(Label, match.lastgroup)) for match in WINDOW.finditer(message.content)]
+        cuts = [(match.start(), cast(Region, match.lastgroup)) for match in WINDOW.finditer(message.content)]
         cuts = [(0, "instructions"), *cuts, (len(message.content), "instructions")]
         regions = [Span(start, end, name) for (start, name), (end, _) in pairwise(cuts)]
 

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 from tpnll import cli
 from tpnll.cli import UserError
 from tpnll.episodes import Episode, Step, find_action, markdown_marker
-from tpnll.logs.formats import COMPLETION, CONVERSATION, PROMPT, read_log
+from tpnll.logs.formats import COMPLETION, CONVERSATION, PROMPT, read_chat
 from tpnll.logs.formats.fields import pick
 from tpnll.logs.formats.harnesses import plain_record
 from tpnll.logs.formats.masks import is_bad_example
 from tpnll.logs.formats.sessions import sessions
-from tpnll.logs.formats.turns import Log, is_turn
+from tpnll.logs.formats.turns import Chat, is_turn
 from tpnll.logs.formats.written import has_tag
 from tpnll.logs.readers import Reader
 from tpnll.logs.records import Records, data_files, file_records, refuse
 from tpnll.logs.shared_text import compared
-from tpnll.logs.tasks import Found, find_task, labelled_steps
+from tpnll.logs.tasks import Found, find_task, marked_steps
 
 EPISODE_ID = ("episode_id", "traj_id", "traj_uid", "trajectory_id", "conversation_id", "episode", "env_id")
 STEP_NUMBER = ("step", "turn", "step_id", "step_idx", "step_index", "turn_id", "turn_idx", "turn_index")
@@ -38,13 +38,13 @@ class Row(NamedTuple):
     episode_id: str | None
     step: int | None
     own_id: str | None
-    log: Log
+    chat: Chat
     found: Found
 
 
 def conversation_key(row: Row) -> object:
     """Records with other ids or other tools are other conversations, however alike they begin."""
-    return row.episode_id or row.own_id, str(row.log.tools)
+    return row.episode_id or row.own_id, str(row.chat.tools)
 
 
 def read_episodes(
@@ -62,42 +62,42 @@ def read_episodes(
     on_bad = skipped.append if skip_bad else refuse
     hint = "" if skip_bad else " --skip-bad goes on past such records."
 
-    logs, bad_examples = [], []
+    chats, bad_examples = [], []
     for name, file in data_files(Path(path), any_kind=bool(reader)):
         for place, record in conversations(sessions(records_of(name, file, on_bad))):
             try:
                 if is_bad_example(record):
                     bad_examples.append(place)
                 else:
-                    logs.append((name, place, *identity(record), read_log(record, actions)))
+                    chats.append((name, place, *identity(record), read_chat(record, actions)))
             except UserError as error:
                 on_bad(f"{place}: {error}{hint}")
     if bad_examples:
         cli.warn(f"{len(bad_examples)} record(s) are labelled false, and are left out, such as {bad_examples[0]}.")
 
     rows: list[Row] = []
-    has_calls = any(message.tool_calls for *_, log in logs for message in log.messages)
-    for name, place, episode_id, step, own_id, log in logs:
+    has_calls = any(message.tool_calls for *_, chat in chats for message in chat.messages)
+    for name, place, episode_id, step, own_id, chat in chats:
         try:
-            if has_calls and log.listed:  # an agent that writes commands needs its list where it is
-                log.move_tools()
-            rows.append(Row(name, place, episode_id, step, own_id, log, find_task(log, tasks)))
+            if has_calls and chat.listed:  # an agent that writes commands needs its list where it is
+                chat.move_tools()
+            rows.append(Row(name, place, episode_id, step, own_id, chat, find_task(chat, tasks)))
         except UserError as error:
             on_bad(f"{place}: {error}{hint}")
 
-    labelled: list[tuple[Row, Episode]] = []
+    read: list[tuple[Row, Episode]] = []
     for row in with_compared_tasks(rows):
         try:
-            labelled.append((row, Episode(row.place, row.found.task, labelled_steps(row.log, row.found))))
+            read.append((row, Episode(row.place, row.found.task, marked_steps(row.chat, row.found))))
         except UserError as error:
             on_bad(f"{row.place}: {error}{hint}")
-    check_actions(labelled, actions)
-    labelled = without_beginnings(labelled, conversation_key)
+    check_actions(read, actions)
+    read = without_beginnings(read, conversation_key)
 
-    report([row for row, _ in labelled], skipped)
-    if not labelled:
+    report([row for row, _ in read], skipped)
+    if not read:
         raise UserError(f"{path} holds no episode that can be read. docs/data.md shows the formats, and --reader.")
-    return [episode for _, in_file in groupby(labelled, lambda pair: pair[0].file) for episode in joined(in_file)]
+    return [episode for _, in_file in groupby(read, lambda pair: pair[0].file) for episode in joined(in_file)]
 
 
 def compiled(pattern: str | None, option: str = "--task-pattern") -> re.Pattern[str] | None:
@@ -118,56 +118,56 @@ def identity(record: Any) -> tuple[str | None, int | None, str | None]:
 
 def with_compared_tasks(rows: list[Row]) -> list[Row]:
     """The rows with the tasks that their comparison gives. The steps of one episode differ in more than that."""
-    steps = [row for row in rows if len(row.log.replies()) == 1]
+    steps = [row for row in rows if len(row.chat.replies()) == 1]
     ids = Counter(row.episode_id for row in steps if row.episode_id is not None)
     if len({row.step for row in steps}) > 1 or max(ids.values(), default=0) > 1:
         return rows
-    found = compared([row.log for row in rows], [row.found for row in rows])
+    found = compared([row.chat for row in rows], [row.found for row in rows])
     return [row._replace(found=one) for row, one in zip(rows, found, strict=True)]
 
 
-def check_actions(labelled: Sequence[tuple[Row, Episode]], pattern: re.Pattern[str] | None) -> None:
+def check_actions(read: Sequence[tuple[Row, Episode]], pattern: re.Pattern[str] | None) -> None:
     matched = False
-    for row, episode in labelled:
+    for row, episode in read:
         if not all(episode.actions):
-            row.log.doubts["a reply has no action, and is kept as a step"] = episode.task
+            row.chat.doubts["a reply has no action, and is kept as a step"] = episode.task
         has_calls = any(step.reply.tool_calls for step in episode.steps)
         for text in (step.reply.content for step in episode.steps if not step.reply.tool_calls):
             said = text.rpartition("</think>")[2]
             if pattern and pattern.search(text):
                 matched = True
             elif pattern:
-                row.log.doubts["--action-pattern does not match a reply, which is read as without it"] = text
+                row.chat.doubts["--action-pattern does not match a reply, which is read as without it"] = text
             elif has_tag(said):
-                row.log.doubts["a recording has a garbled call, which stays text, as it was played"] = text
+                row.chat.doubts["a recording has a garbled call, which stays text, as it was played"] = text
             elif not has_calls and STRUCTURE.search(said) and not find_action(text)[1]:
-                row.log.doubts[NO_MARKER] = text
-    if pattern and labelled and not matched:
+                row.chat.doubts[NO_MARKER] = text
+    if pattern and read and not matched:
         raise UserError(f"--action-pattern {pattern.pattern!r} matches no reply without a tool call. Fix the pattern.")
 
 
 def without_beginnings(
-    labelled: Sequence[tuple[Row, Episode]], conversation_key: Callable[[Row], object]
+    read: Sequence[tuple[Row, Episode]], conversation_key: Callable[[Row], object]
 ) -> list[tuple[Row, Episode]]:
     """A log of requests holds each conversation once for every reply, each time a little longer."""
     beginnings, wholes = set[int](), []
-    for row, episode in labelled:
+    for row, episode in read:
         said = ((message.content, message.tool_calls) for message in episode.steps[-1].conversation)
         hashes = list(
             accumulate(said, lambda before, message: hash((before, message)), initial=hash(conversation_key(row)))
         )
         beginnings.update(hashes[step.index + 1] for step in episode.steps[:-1])
         wholes.append(hashes[episode.steps[-1].index + 1])
-    kept = [pair for pair, whole in zip(labelled, wholes, strict=True) if whole not in beginnings]
-    if len(kept) < len(labelled):
-        cli.warn(f"{len(labelled) - len(kept)} record(s) only begin a longer one, which is read in their place.")
+    kept = [pair for pair, whole in zip(read, wholes, strict=True) if whole not in beginnings]
+    if len(kept) < len(read):
+        cli.warn(f"{len(read) - len(kept)} record(s) only begin a longer one, which is read in their place.")
     return kept
 
 
 def report(rows: Sequence[Row], skipped: list[str]) -> None:
     counts, samples = Counter[str](), dict[str, str]()
     for row in rows:
-        for doubt, text in row.log.doubts.items():
+        for doubt, text in row.chat.doubts.items():
             counts[doubt] += 1
             samples.setdefault(doubt, f"{row.place}: {text!r:.300}")
     for doubt, count in counts.items():

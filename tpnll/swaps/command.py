@@ -87,7 +87,7 @@ def swap_rows(episodes: Sequence[Episode], settings: Settings) -> Iterator[dict[
             "episode": episode.name,
             "task": episode.task,
             "replacement": replacement,
-            "copies": sum(len(message.labelled("task")) for message in messages),
+            "copies": sum(len(message.spans_of("task")) for message in messages),
             "actions": episode.actions,
             "messages": [message.plain() for message in messages],
             "perturbed": replacement and [message.with_task(episode.task, replacement).plain() for message in messages],

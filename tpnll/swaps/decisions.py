@@ -1,7 +1,7 @@
 """What decides the parts of an action that are not copied: the choice of an operation, a setting, a date, a unit.
 
-A *label* describes an outcome in a way that carries over to another episode: the value itself, "8 days on", or "the
-lowest price in the list". A *cue* is a word that goes with a label across the log.
+An *account* describes an outcome in a way that carries over to another episode: the value itself, "8 days on", or "the
+lowest price in the list". A *cue* is a word that goes with an account across the log.
 """
 
 import json
@@ -26,10 +26,10 @@ GREETING = re.compile(r"^[^\w\0]*(?:[^\W\d]+ ){0,2}[^\W\d]+[.,!?。、！？]+\s
 ONLY_A_GREETING = "Only the user's opening words go with this value, and a greeting may do so by chance."
 OTHER_CAUSE = "The system prompt or a tool's result goes with this value as well as the user's words do."
 
-Labels = frozenset[str]
+Accounts = frozenset[str]
 
 
-class Row(NamedTuple):
+class Occasion(NamedTuple):
     """One decision in one episode."""
 
     number: int  # the episode's
@@ -42,8 +42,8 @@ class Row(NamedTuple):
 class Cause:
     """Words that decide an outcome."""
 
-    explained: dict[Row, Labels]
-    cues: dict[str, Labels] = field(default_factory=dict)  # none, if a number or the whole request decides
+    explained: dict[Occasion, Accounts]
+    cues: dict[str, Accounts] = field(default_factory=dict)  # none, if a number or the whole request decides
     doubt: str | None = None
     is_whole: bool = False  # no part of the request is known to decide, but nothing else can
 
@@ -51,19 +51,19 @@ class Cause:
 @dataclass
 class Decision:
     argument: str
-    rows: list[Row]
+    rows: list[Occasion]
     user: Cause | None = None
     system: Cause | None = None
-    spoken: dict[str, Labels] = field(default_factory=dict)  # cues in the agent's own earlier speech
-    answered: set[Row] = field(default_factory=set)  # those at which another answer would have had another outcome
+    spoken: dict[str, Accounts] = field(default_factory=dict)  # cues in the agent's own earlier speech
+    answered: set[Occasion] = field(default_factory=set)  # those at which another answer would have had another outcome
 
 
 class Decisions:
     def __init__(self, log: Log) -> None:
         self.log = log
-        self.of_episode = defaultdict[int, list[tuple[Decision, Row]]](list)
+        self.of_episode = defaultdict[int, list[tuple[Decision, Occasion]]](list)
         self.fixed: set[tuple[int, str]] = set()  # an episode's operations to which the log shows no alternative
-        ends = [Row(number, len(dialogue.actions), "", ABSENT) for number, dialogue in enumerate(log.dialogues)]
+        ends = [Occasion(number, len(dialogue.actions), "", ABSENT) for number, dialogue in enumerate(log.dialogues)]
         self.is_free_talk = is_free_talk([self.turns(end) for end in ends])
         for argument, rows in self.grouped():
             if argument == CHOICE and len({row.value for row in rows}) == 1:
@@ -77,7 +77,7 @@ class Decisions:
             for row in decision.rows if decision.user or decision.system else ():
                 self.of_episode[row.number].append((decision, row))
 
-    def grouped(self) -> Iterator[tuple[str, list[Row]]]:
+    def grouped(self) -> Iterator[tuple[str, list[Occasion]]]:
         """Choices that follow the same operations belong together, and so do the arguments of a tool's nth call."""
         choices, calls = defaultdict(list), defaultdict(list)
         for number, dialogue in enumerate(self.log.dialogues):
@@ -85,17 +85,19 @@ class Decisions:
             for step, names in enumerate(dialogue.operations):
                 new = [name for name in names if name not in before]
                 if new:
-                    choices[frozenset(before)].append(Row(number, step, new[0], " ".join(sorted(new))))
+                    choices[frozenset(before)].append(Occasion(number, step, new[0], " ".join(sorted(new))))
                 for name in names:
                     calls[name, before[name]].append((number, step, self.settings(number, step, name)))
                     last = step
                 before.update(names)
             if dialogue.actions[last + 1 :]:  # to stop is a choice too
-                choices[frozenset(before)].append(Row(number, len(dialogue.actions) - 1, "", ABSENT))
+                choices[frozenset(before)].append(Occasion(number, len(dialogue.actions) - 1, "", ABSENT))
         yield from ((CHOICE, rows) for rows in choices.values())
         for (operation, _), made in calls.items():
             for name, _ in Counter(name for _, _, settings in made for name in settings).most_common(20):
-                rows = [Row(number, step, operation, settings.get(name, ABSENT)) for number, step, settings in made]
+                rows = [
+                    Occasion(number, step, operation, settings.get(name, ABSENT)) for number, step, settings in made
+                ]
                 yield name, [row for row in rows if not is_given(row.value)]
 
     def settings(self, number: int, step: int, operation: str) -> dict[str, str]:
@@ -110,46 +112,48 @@ class Decisions:
         # Where parallel calls differ, no one value stands for them.
         return found | {name: "\0\0" for other in others for name in first if other.get(name) != first[name]}
 
-    def turns(self, row: Row) -> list[str]:
+    def turns(self, row: Occasion) -> list[str]:
         return [blanked(turn, self.log.blanks[row.number]) for turn in self.log.dialogues[row.number].turns(row.step)]
 
-    def follows_an_answer(self, row: Row) -> bool:
+    def follows_an_answer(self, row: Occasion) -> bool:
         return bool(row.step and self.log.dialogues[row.number].said[row.step])
 
-    def learn(self, argument: str, rows: list[Row]) -> Decision:
+    def learn(self, argument: str, rows: list[Occasion]) -> Decision:
         decision = Decision(argument, rows)
         if len(rows) < 6 or len({row.value for row in rows}) == 1:
             return decision
         dialogues = {row: self.log.dialogues[row.number] for row in rows}
-        labels = {row: labels_of(dialogues[row], row) for row in rows}
+        accounts = {row: accounts_of(dialogues[row], row) for row in rows}
         if len({dialogue.system for dialogue in dialogues.values()}) > 1:
-            decision.system = by_cues({row: system_features(d.system, d, row) for row, d in dialogues.items()}, labels)
+            decision.system = by_cues(
+                {row: system_features(d.system, d, row) for row, d in dialogues.items()}, accounts
+            )
         turns = {row: self.turns(row) for row in rows}
         if is_free_talk(list(turns.values())):
             return decision
 
         said = {row: "\n".join(some) for row, some in turns.items()}
         asked = {row: without_greeting(said[row], dialogues[row].actions[row.step]) for row in rows}
-        cause = by_cues({row: features(text) for row, text in asked.items()}, labels) or by_number(said)
+        cause = by_cues({row: features(text) for row, text in asked.items()}, accounts) or by_number(said)
         cause = cause or by_elimination(dialogues, argument)
         if not cause:
-            cause = by_cues({row: features(text) for row, text in said.items()}, labels)
+            cause = by_cues({row: features(text) for row, text in said.items()}, accounts)
             if not cause:
                 return decision
             cause.doubt = ONLY_A_GREETING
         decision.user = cause
         cause.doubt = cause.doubt or self.other_cause(decision)
         speech = {row: features(" ".join(speeches(dialogues[row], row.step))) for row in rows}
-        decision.spoken = cues_among(speech, labels)
+        decision.spoken = cues_among(speech, accounts)
         decision.answered = self.open_questions(argument, rows)
         return decision
 
-    def open_questions(self, argument: str, rows: list[Row]) -> set[Row]:
+    def open_questions(self, argument: str, rows: list[Occasion]) -> set[Occasion]:
         """The calls after a question whose answers lead to different calls.
 
         If only one tool is confirmed, "yes" goes with that tool, but does not choose it.
         """
-        asked = defaultdict[str, list[Row]](list)
+        asked = defaultdict[str, list[Occasion]](list)
         for row in rows:
             if row.operation and self.follows_an_answer(row):
                 question = blanked(self.log.dialogues[row.number].actions[row.step - 1], self.log.blanks[row.number])
@@ -225,7 +229,7 @@ def features(text: str) -> set[str]:
     return {*found, *map(" ".join, pairwise(found))}
 
 
-def system_features(system: str, dialogue: Dialogue, row: Row) -> set[str]:
+def system_features(system: str, dialogue: Dialogue, row: Occasion) -> set[str]:
     """A system prompt's words, and whether each of its first numbers lies below the amounts in an episode."""
     found = words(system) - words(dialogue.words(row.step))
     amounts = [field for result in dialogue.results(row.step)[-1:] for field in fields(result)[:10]]
@@ -249,8 +253,8 @@ def literal(value: str) -> str:
     return f"={value}"
 
 
-def readings(dialogue: Dialogue, row: Row) -> dict[str, str | None]:
-    """The value that each label has in this episode. A weekday other than the row's own only says that it differs."""
+def readings(dialogue: Dialogue, row: Occasion) -> dict[str, str | None]:
+    """The value that each account has in this episode. A weekday other than the row's own only says that it differs."""
     found: dict[str, str | None] = {}
     context = "\n".join([dialogue.system, *dialogue.results(row.step)])
     own, today = first_date(row.value), first_date(context)
@@ -268,7 +272,7 @@ def readings(dialogue: Dialogue, row: Row) -> dict[str, str | None]:
             if {type(one.get(name)) for one in rows} in ({int}, {float}, {int, float}, {str}):
                 ranked = sorted(rows, key=lambda one: one[name])
                 places += [(f"least {name}", ranked[0]), (f"most {name}", ranked[-1])]
-        found |= {label: as_json(one[key]) for label, one in places}
+        found |= {account: as_json(one[key]) for account, one in places}
     return found
 
 
@@ -279,54 +283,56 @@ def first_date(text: str) -> date | None:
         return None
 
 
-def labels_of(dialogue: Dialogue, row: Row) -> Labels:
-    true = [label for label, value in readings(dialogue, row).items() if value == row.value]
+def accounts_of(dialogue: Dialogue, row: Occasion) -> Accounts:
+    true = [account for account, value in readings(dialogue, row).items() if value == row.value]
     return frozenset([literal(row.value), *true])
 
 
-def cues_among(seen: dict[Row, set[str]], labels: dict[Row, Labels]) -> dict[str, Labels]:
-    """Each feature whose rows nearly always have some label, more often than chance would allow."""
+def cues_among(seen: dict[Occasion, set[str]], accounts: dict[Occasion, Accounts]) -> dict[str, Accounts]:
+    """Each feature whose rows nearly always have some account, more often than chance would allow."""
     having = defaultdict(list)
     for row, found in seen.items():
         for feature in found:
             having[feature].append(row)
-    overall, cues = Counter(label for row in seen for label in labels[row]), {}
+    overall, cues = Counter(account for row in seen for account in accounts[row]), {}
     for feature, rows in having.items():
-        counts = Counter(label for row in rows for label in labels[row])
-        usual = [label for label, hits in counts.items() if hits >= max(3, 0.9 * len(rows))]
-        telling = [label for label in usual if chance_of(counts[label], len(rows), overall[label] / len(seen)) < 0.02]
+        counts = Counter(account for row in rows for account in accounts[row])
+        usual = [account for account, hits in counts.items() if hits >= max(3, 0.9 * len(rows))]
+        telling = [
+            account for account in usual if chance_of(counts[account], len(rows), overall[account] / len(seen)) < 0.02
+        ]
         if telling:
             cues[feature] = frozenset(telling)
     return cues
 
 
-def cued(cues: dict[str, Labels], found: Iterable[str]) -> Labels:
-    return frozenset(label for feature in found for label in cues.get(feature, ()))
+def cued(cues: dict[str, Accounts], found: Iterable[str]) -> Accounts:
+    return frozenset(account for feature in found for account in cues.get(feature, ()))
 
 
-def by_cues(seen: dict[Row, set[str]], labels: dict[Row, Labels]) -> Cause | None:
+def by_cues(seen: dict[Occasion, set[str]], accounts: dict[Occasion, Accounts]) -> Cause | None:
     """Rows without a cue may share a default. Cues that explain few of the other rows are a coincidence."""
-    cues = cues_among(seen, labels)
-    explained = {row: cued(cues, found) & labels[row] for row, found in seen.items()}
+    cues = cues_among(seen, accounts)
+    explained = {row: cued(cues, found) & accounts[row] for row, found in seen.items()}
     rest = [row for row in seen if not explained[row]]
-    counts = Counter(label for row in rest for label in labels[row])
-    default = frozenset(label for label, count in counts.items() if count >= max(3, 0.9 * len(rest)))
-    special = [row for row in seen if not default & labels[row]]
+    counts = Counter(account for row in rest for account in accounts[row])
+    default = frozenset(account for account, count in counts.items() if count >= max(3, 0.9 * len(rest)))
+    special = [row for row in seen if not default & accounts[row]]
     count = sum(bool(explained[row]) for row in special)
     if count < max(3, 0.8 * len(special)):
         return None
-    explained |= {row: default & labels[row] for row in rest}
+    explained |= {row: default & accounts[row] for row in rest}
     return Cause({row: found for row, found in explained.items() if found}, cues)
 
 
-def by_number(said: dict[Row, str]) -> Cause | None:
+def by_number(said: dict[Occasion, str]) -> Cause | None:
     """A number of the user's with which the value always rises, as under a change of unit."""
-    groups = defaultdict[tuple[str, bool], list[tuple[float, Any, Row]]](list)
+    groups = defaultdict[tuple[str, bool], list[tuple[float, Any, Occasion]]](list)
     for row, text in said.items():
         value = float(row.value) if NUMBER.fullmatch(row.value) else None
         for key, number in numbers(text).items() if has_digit(BLANK.sub("", row.value)) else ():
             groups[key, value is None].append((number, row.value if value is None else value, row))
-    explained: dict[Row, Labels] = {}
+    explained: dict[Occasion, Accounts] = {}
     for points in map(sorted, groups.values()):
         rises = all(a[1] == b[1] or (a[0] < b[0] and a[1] < b[1]) for a, b in pairwise(points))
         if rises and len({value for _, value, _ in points}) >= 6:
@@ -334,9 +340,9 @@ def by_number(said: dict[Row, str]) -> Cause | None:
     return Cause(explained) if 2 * len(explained) >= len(said) else None
 
 
-def by_elimination(dialogues: dict[Row, Dialogue], argument: str) -> Cause | None:
+def by_elimination(dialogues: dict[Occasion, Dialogue], argument: str) -> Cause | None:
     """At the first step, under one system prompt, only the request can explain a short value that varies widely."""
-    rows: Sequence[Row] = list(dialogues)
+    rows: Sequence[Occasion] = list(dialogues)
     if argument == CHOICE or len({row.value for row in rows}) < 10 or len({d.system for d in dialogues.values()}) > 1:
         return None
     # The agent may make up a note, or a key of letters and digits.

@@ -149,7 +149,7 @@ def shown_step(episode: Episode, swap: Swap, step: int, style: Style) -> Step:
 
 def with_action(reply: Message, action: str) -> Message | None:
     """The same reply with another action. A tool call gets none."""
-    for start, end, _ in reply.labelled("action"):
+    for start, end, _ in reply.spans_of("action"):
         content = reply.content[:start] + action + reply.content[end:]
         return replace(reply, content=content, spans=(Span(start, start + len(action), "action"),))
     return None

@@ -9,11 +9,11 @@ from tpnll.swaps.decisions import (
     ABSENT,
     CHOICE,
     OTHER_CAUSE,
+    Accounts,
     Cause,
     Decision,
     Decisions,
-    Labels,
-    Row,
+    Occasion,
     cued,
     features,
     readings,
@@ -53,20 +53,20 @@ class Donors:
                 donors = rotated(decision.rows, chance(seed, row))
                 yield from first(self.from_system(decision, decision.system, row, donor) for donor in donors)
 
-    def nearest(self, decision: Decision, cause: Cause, row: Row, seed: int) -> list[Row]:
+    def nearest(self, decision: Decision, cause: Cause, row: Occasion, seed: int) -> list[Occasion]:
         """Donors that change nothing else come first, and among them those whose words differ least.
 
         The agent's words count first for a choice, since its proposal is judged by those in which the two differ.
         """
         from rapidfuzz.distance import Levenshtein  # as in perturb.py
 
-        def texts(one: Row) -> tuple[str, str]:
+        def texts(one: Occasion) -> tuple[str, str]:
             spoken = speeches(self.log.dialogues[one.number], one.step) if decision.argument == CHOICE else []
             return blanked("\n".join(spoken), self.log.blanks[one.number]), "\n".join(self.decisions.turns(one))
 
         own = texts(row)
 
-        def distance(donor: Row) -> tuple[int, ...]:
+        def distance(donor: Occasion) -> tuple[int, ...]:
             return self.changes_more(decision, row, donor), *map(Levenshtein.distance, own, texts(donor))
 
         donors = rotated(decision.rows, chance(seed, row), 2 * MOST_TRIED)
@@ -74,7 +74,7 @@ class Donors:
         others = [one for one in donors if one in cause.explained and not cause.explained[one] & cause.explained[row]]
         return sorted(others, key=distance)[:MOST_TRIED]
 
-    def decided(self, row: Row, steps: range) -> dict[tuple[str, str], Labels]:
+    def decided(self, row: Occasion, steps: range) -> dict[tuple[str, str], Accounts]:
         """What the user's words decide at these steps of the row's episode."""
         return {
             (one.operation, decision.argument): decision.user.explained.get(one, frozenset())
@@ -82,28 +82,28 @@ class Donors:
             if decision.user and one.step in steps
         }
 
-    def changes_more(self, decision: Decision, row: Row, donor: Row) -> bool:
+    def changes_more(self, decision: Decision, row: Occasion, donor: Occasion) -> bool:
         """Whether the donor's words may ask for a change in another argument too."""
         if not donor.operation:
             return False
         own, other = (self.decisions.settings(one.number, one.step, one.operation) for one in (row, donor))
-        own_labels, labels = (self.decided(one, range(one.step, one.step + 1)) for one in (row, donor))
+        own_accounts, accounts = (self.decided(one, range(one.step, one.step + 1)) for one in (row, donor))
         dialogue = self.log.dialogues[row.number]
         context = "\n".join([dialogue.system, *dialogue.results(row.step)])
         for name in (own.keys() | other.keys()) - {decision.argument}:
-            if (row.operation, name) in own_labels:
-                if not own_labels[row.operation, name] & labels.get((donor.operation, name), frozenset()):
+            if (row.operation, name) in own_accounts:
+                if not own_accounts[row.operation, name] & accounts.get((donor.operation, name), frozenset()):
                     return True
             elif own.get(name) != other.get(name) and not mentions(context, own.get(name, "").strip('"')):
                 return True
         return False
 
-    def at_proposal(self, row: Row) -> Row:
+    def at_proposal(self, row: Occasion) -> Occasion:
         """A call that the user confirmed was chosen a step before."""
         is_confirmed = self.confirmed[row.number].get(row.operation) == row.step
         return row._replace(step=row.step - 1) if is_confirmed else row
 
-    def from_user(self, decision: Decision, cause: Cause, row: Row, donor: Row) -> Swap | None:
+    def from_user(self, decision: Decision, cause: Cause, row: Occasion, donor: Occasion) -> Swap | None:
         dialogue, other = self.log.dialogues[row.number], self.log.dialogues[donor.number]
         kind, changed = kind_of(decision), changed_by(decision)
         if cause.is_whole:
@@ -156,7 +156,9 @@ class Donors:
             return None
         return dialogue.swap(kind, changed, row.step, edits, right, row.operation, cause.doubt)
 
-    def edits(self, cause: Cause, row: Row, donor: Row, values: dict[str, str], keeps_values: bool) -> list[Edit]:
+    def edits(
+        self, cause: Cause, row: Occasion, donor: Occasion, values: dict[str, str], keeps_values: bool
+    ) -> list[Edit]:
         """Each turn that has a say gives way to the donor's, with this episode's values in it."""
         turns = self.log.dialogues[row.number].turns(row.step)
         own, other = self.decisions.turns(row), self.decisions.turns(donor)
@@ -173,7 +175,7 @@ class Donors:
         edits = [(old, new) for old, new in zip(turns, wanted, strict=True) if old != new]
         return edits if [edited(turn, edits) for turn in turns] == wanted else []
 
-    def donors_action(self, row: Row, donor: Row, values: dict[str, str]) -> str | None:
+    def donors_action(self, row: Occasion, donor: Occasion, values: dict[str, str]) -> str | None:
         """The donor's action in this episode. None if it has a value that only the donor's own episode explains."""
         dialogue, other = self.log.dialogues[row.number], self.log.dialogues[donor.number]
         action = filled(blanked(other.actions[donor.step], self.log.blanks[donor.number]), values)
@@ -195,7 +197,7 @@ class Donors:
                     return None
         return action_of(calls)
 
-    def from_system(self, decision: Decision, cause: Cause, row: Row, donor: Row) -> Swap | None:
+    def from_system(self, decision: Decision, cause: Cause, row: Occasion, donor: Occasion) -> Swap | None:
         """One sentence of the system prompt becomes the donor's, if the cues then call for another outcome."""
         dialogue, values = self.log.dialogues[row.number], self.log.blanks[row.number]
         own, other = sentences(dialogue.system), sentences(self.log.dialogues[donor.number].system)
@@ -204,8 +206,8 @@ class Donors:
         for old, new in zip(own, other, strict=True):
             if old == new or not find_copies(dialogue.system, old):
                 continue
-            labels = cued(cause.cues, system_features(edited(dialogue.system, [(old, new)]), dialogue, row))
-            new_values = outcomes(dialogue, row, labels, values)
+            accounts = cued(cause.cues, system_features(edited(dialogue.system, [(old, new)]), dialogue, row))
+            new_values = outcomes(dialogue, row, accounts, values)
             gone = words(old) - words(new)
             if not new_values or any(gone & words(action) for action in dialogue.actions[: row.step]):
                 continue
@@ -226,17 +228,17 @@ def first(swaps: Iterator[Swap | None]) -> Sequence[Swap]:
     return [swap] if swap else []
 
 
-def outcomes(dialogue: Dialogue, row: Row, labels: Labels, values: dict[str, str]) -> set[str | None]:
-    """What these labels come to in the row's episode. Nothing, if the recorded value may be among that."""
+def outcomes(dialogue: Dialogue, row: Occasion, accounts: Accounts, values: dict[str, str]) -> set[str | None]:
+    """What these accounts come to in the row's episode. Nothing, if the recorded value may be among that."""
     known = readings(dialogue, row)
-    if any(not label.startswith("=") and label not in known for label in labels):
+    if any(not account.startswith("=") and account not in known for account in accounts):
         return set()
-    found = {filled(label[1:], values) if label.startswith("=") else known[label] for label in labels}
+    found = {filled(account[1:], values) if account.startswith("=") else known[account] for account in accounts}
     return set() if filled(row.value, values) in found else found
 
 
-def with_setting(dialogue: Dialogue, row: Row, argument: str, new_values: set[str | None]) -> str | None:
-    """The recorded calls with the argument's new value, if the labels agree on one."""
+def with_setting(dialogue: Dialogue, row: Occasion, argument: str, new_values: set[str | None]) -> str | None:
+    """The recorded calls with the argument's new value, if the accounts agree on one."""
     known = [value for value in new_values if value is not None]
     if len(known) != 1:
         return None

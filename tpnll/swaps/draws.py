@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tpnll.cli import warn
 from tpnll.episodes import Draw, Episode
-from tpnll.logs.grammars import goal, has_grammar
+from tpnll.grammars import goal, has_grammar
 from tpnll.perturb import Swap, swap_by_words
 from tpnll.swaps import dialogues
 from tpnll.swaps.probe_files import perturbations, read_corrections
@@ -39,7 +39,7 @@ def draw_of(episode: Episode, swap: Swap) -> Draw:
 def swap_of(episode: Episode, replacement: str) -> Swap:
     """A replacement's kind, its slot and its decisive step, where the rules find them."""
     old, new = goal(episode.task), goal(replacement)
-    if not has_grammar(episode):
+    if not has_grammar(episode.task):
         return episode.swap_for(replacement)
     if old.domain != new.domain:
         return swap_by_words(episode.task, replacement, episode.actions, given=[])

@@ -9,7 +9,7 @@ from typing import Any
 from tpnll import perturb
 from tpnll.cli import UserError, flag, progress, refuse_idle, unmasked, warn
 from tpnll.episodes import Episode, actions_until_restated, text_field
-from tpnll.logs.grammars import goal, has_grammar, paraphrase
+from tpnll.grammars import goal, has_grammar, paraphrase
 from tpnll.logs.records import read_records
 from tpnll.perturb import KINDS, Corruption, Pool, Swap, calls_of, find_copies, same_goal, words
 from tpnll.swaps.actions import action_of
@@ -100,9 +100,9 @@ def perturbations(
     rules = rules or Rules(log)
     made = []
     for episode in progress(episodes, "perturbing", len(episodes)):
-        actions = episode.actions if has_grammar(episode) else actions_until_restated(episode)
+        actions = episode.actions if has_grammar(episode.task) else actions_until_restated(episode)
         key = seed, episode.task, actions  # not the episode's name, which changes with its file's
-        if has_grammar(episode):
+        if has_grammar(episode.task):
             record = record_of(episode)
             swaps, corruptions = slot_swaps(record, slots, key), slot_corruptions(record, key)
             unseen = list(filter(None, [held_out_swap(record, held_out, key)]))

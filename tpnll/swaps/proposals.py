@@ -14,7 +14,7 @@ from tpnll import perturb
 from tpnll.agents.store import usage
 from tpnll.cli import say
 from tpnll.episodes import Episode, actions_until_restated
-from tpnll.logs.grammars import has_grammar
+from tpnll.grammars import has_grammar
 from tpnll.perturb import Swap, calls_of, find_copies, is_speech, operations, stems, words
 from tpnll.swaps.actions import action_of, leaves, outcome
 from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
@@ -131,8 +131,8 @@ def with_proposals(
 
 def lacking(episode: Episode, changes: Perturbations, kinds: Sequence[str]) -> list[str]:
     found = {swap.kind for swap in changes.checked_swaps}
-    wanted = [] if has_grammar(episode) and found else [kind for kind in kinds if kind in REWRITES.keys() - found]
-    return wanted + ["paraphrase"] * (not has_grammar(episode)) + ["corruption"] * (not changes.corruptions)
+    wanted = [] if has_grammar(episode.task) and found else [kind for kind in kinds if kind in REWRITES.keys() - found]
+    return wanted + ["paraphrase"] * (not has_grammar(episode.task)) + ["corruption"] * (not changes.corruptions)
 
 
 def deciding_words(dialogue: Dialogue, kind: str) -> tuple[int, str] | None:

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from tpnll.agents import question_of
 from tpnll.agents.store import Store
 from tpnll.episodes import THOUGHT_END, Episode, Message, Step, ToolCall, Tools, agent_turn, find_action
+from tpnll.grammars import has_grammar
 from tpnll.logs.calls import json_calls
-from tpnll.logs.grammars import has_grammar
 from tpnll.perturb import Swap, calls_of, is_speech, parsed, prefixes
 from tpnll.swaps import actions
 from tpnll.swaps.actions import Outcome
@@ -61,7 +61,7 @@ def read(answer: dict[str, Any], step: Step, judge: Judge | None) -> Reply:
 
 def _has_spoken(step: Step) -> bool:
     """Whether the agent has talked to the user since it got its task."""
-    start = next((i for i, message in enumerate(step.prompt) if message.labelled("task")), 0)
+    start = next((i for i, message in enumerate(step.prompt) if message.spans_of("task")), 0)
     return any(m.role == "assistant" and is_speech(m.action) for m in step.prompt[start:])
 
 
@@ -117,7 +117,7 @@ def outcome(reply: Reply, episode: Episode, swap: Swap, judge: Judge | None) -> 
         reply.kind == "question" or (reply.kind == "prose" and ASKS_FOR.search(reply.action))
     ):
         return "asked"
-    if reply.usable and not has_grammar(episode):
+    if reply.usable and not has_grammar(episode.task):
         found = actions.outcome(reply.action, step.reply.action, swap, step.tools)
         if found:
             return found
@@ -130,7 +130,7 @@ def outcome(reply: Reply, episode: Episode, swap: Swap, judge: Judge | None) -> 
 
 
 def _asks(said: str, step: Step, judge: Judge | None) -> bool:
-    task = next((message.content[a:b] for message in step.prompt for a, b, _ in message.labelled("task")), "")
+    task = next((message.content[a:b] for message in step.prompt for a, b, _ in message.spans_of("task")), "")
     if judge and (verdict := judge(ASKS.format(task, said))) is not None:
         return verdict
     questions = [sentence for sentence in re.split(r"(?<=[.!?\n？])", said) if sentence.endswith(("?", "？"))]

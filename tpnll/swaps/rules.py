@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from tpnll.episodes import Episode
-from tpnll.logs.grammars import has_grammar
+from tpnll.grammars import has_grammar
 from tpnll.perturb import KINDS, Swap, chance
 from tpnll.swaps.corrections import Corrections
 from tpnll.swaps.decisions import Decisions
@@ -28,7 +28,7 @@ UNCALLED_TOOLS = 2  # that each episode is swapped to
 class Rules:
     def __init__(self, episodes: Iterable[Episode], excluded: frozenset[str] = frozenset()) -> None:
         self.excluded = excluded
-        episodes = [episode for episode in episodes if not has_grammar(episode)]
+        episodes = [episode for episode in episodes if not has_grammar(episode.task)]
         self.numbers = {episode.name: number for number, episode in enumerate(episodes)}
         self.log = Log([Dialogue(episode) for episode in episodes])
         self.decisions = Decisions(self.log)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tpnll.episodes import Episode, latest, observed
-from tpnll.logs.grammars import APPLIANCES, Goal, goal, parse, rewrite
-from tpnll.perturb import Corruption, Pool, Swap, chance, find_copies, inserted, prefixes, removed
+from tpnll.grammars import APPLIANCES, Goal, goal, lead, parse, wordings
+from tpnll.perturb import Corruption, Pool, Swap, chance, find_copies, inserted, prefixes, removed, splice
 
 Ruling = tuple[int | None, str | None, tuple[str, str, str] | None]  # decisive, right_action, knowledge
 NO_RULING: Ruling = None, None, None
@@ -70,6 +70,15 @@ def by_difference(own: Goal, candidates: Iterable[Goal]) -> defaultdict[str, lis
         if slot := difference(own, new):
             by_slot[slot].append(new)
     return by_slot
+
+
+def rewrite(task: str, new: Goal) -> str:
+    """The goal `new` in the wording of `task`, so that the two differ only where their goals do."""
+    own, wording, spans = parse(task)
+    if new.kind != own.kind:
+        return lead(task) + wordings(new)[wording]
+    changes = dict(set(new.slots) - set(own.slots))
+    return splice(task, ((start, end, changes[name]) for start, end, name in spans if name in changes))
 
 
 def best_swap(record: Record, candidates: Iterable[Goal], seed: object, real: Container[Goal] = ()) -> Swap | None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from tpnll.cli import UserError, masked
 from tpnll.episodes import Episode
-from tpnll.logs.grammars import goal
-from tpnll.perturb import Swap, normalized_task
+from tpnll.perturb import Swap, goal_of, normalized_task
 from tpnll.runs import SWAPS
 from tpnll.swaps.dialogues import sentences
 
@@ -56,4 +55,4 @@ class Trained:
 
 
 def _key(task: str, replacement: str, edits: Sequence[Sequence[str]]) -> tuple[Any, ...]:
-    return goal(task), goal(replacement), *map(tuple, edits)
+    return goal_of(task), goal_of(replacement), *map(tuple, edits)

@@ -6,7 +6,8 @@ from functools import cache
 
 from tpnll.envs import Game, alfworld
 from tpnll.envs.alfworld.games import World, furnish, game_file, rules
-from tpnll.logs.grammars import goal, rewrite
+from tpnll.grammars import goal
+from tpnll.swaps.slots import rewrite
 
 GAMES = 400
 GENERAL = ("heat", "cool", "clean", "place", "heat", "cool", "clean", "look", "heat", "cool", "clean", "two")

@@ -13,7 +13,7 @@ from typing import Any
 from tpnll.cli import UserError, need
 from tpnll.envs import Game, Observation
 from tpnll.envs.alfworld.games import GAMES, KINDS, LAMP, TASK_TYPES, game_file, generate, search_order
-from tpnll.logs.grammars import APPLIANCES, goal
+from tpnll.grammars import APPLIANCES, goal
 
 FOLDERS = {"train": ("train",), "test": ("valid_unseen",), "ood": ("valid_seen", "valid_unseen")}
 

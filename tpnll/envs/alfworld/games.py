@@ -12,7 +12,7 @@ from functools import cache
 from importlib.resources import files
 
 from tpnll.cli import need
-from tpnll.logs.grammars import APPLIANCES, Goal, wordings
+from tpnll.grammars import APPLIANCES, Goal, wordings
 
 GAMES = {"train": 2000, "test": 300, "ood": 1000}
 RECEPTACLES = (5, 6)  # in a room, one of each type

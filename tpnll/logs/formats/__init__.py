@@ -1,4 +1,4 @@
-"""The shapes that recorded conversations come in, each turned into a `Log` of plain messages."""
+"""The shapes that recorded conversations come in, each turned into a `Chat` of plain messages."""
 
 import re
 from contextlib import suppress
@@ -12,7 +12,7 @@ from tpnll.logs.formats.masks import refuse_listed_masks
 from tpnll.logs.formats.text import END, transcript, untemplated
 from tpnll.logs.formats.tools import tool_schemas
 from tpnll.logs.formats.traces import traced
-from tpnll.logs.formats.turns import Log, add_turns, is_turn, role_name, role_of
+from tpnll.logs.formats.turns import Chat, add_turns, is_turn, role_name, role_of
 from tpnll.logs.formats.written import as_calls
 from tpnll.logs.literals import literal_or_none
 from tpnll.logs.records import parse_cell, without_nulls
@@ -24,7 +24,7 @@ SPAN = ("trace_id", "span_id")
 LIST_OF_TURNS = re.compile(r"\s*+\[\s*+\{")
 
 
-def read_log(record: Any, action_pattern: re.Pattern[str] | None = None) -> Log:
+def read_chat(record: Any, action_pattern: re.Pattern[str] | None = None) -> Chat:
     """Read a conversation, a prompt with its completion, or a transcript."""
     if pick(record, "rejected") is not None:
         raise UserError("the record is a preference pair. Keep the chosen conversation alone, under `messages`.")
@@ -34,16 +34,16 @@ def read_log(record: Any, action_pattern: re.Pattern[str] | None = None) -> Log:
         record = record | traced(listed(pick(record, "model_calls")))
     record = plain_request(record)
     task = pick(record, "task", "task_description", "goal", "instruction_text")
-    log = Log(tools=tool_schemas(pick(record, "tools", "functions") or other_tools(record)))
-    log.task = task.strip() if isinstance(task, str) else None
+    chat = Chat(tools=tool_schemas(pick(record, "tools", "functions") or other_tools(record)))
+    chat.task = task.strip() if isinstance(task, str) else None
     whole, prompt = conversation_of(record), pick(record, *PROMPT)
-    completion, label = pick(record, *COMPLETION), pick(pick(record, "reward_model"), "ground_truth")
-    if whole is None and prompt is not None and (completion is not None or label is not None):
+    completion, truth = pick(record, *COMPLETION), pick(pick(record, "reward_model"), "ground_truth")
+    if whole is None and prompt is not None and (completion is not None or truth is not None):
         turns = prompt_turns(record)
         opened = turns.pop()["content"] if turns and pick(turns[-1], "open") is True else ""
         if completion is None:  # no continuation of the text that opens the reply, such as "<think>"
-            completion, opened = label, ""
-            log.doubts["reward_model.ground_truth is trained as the whole reply, with no thought or tags"] = str(label)
+            completion, opened = truth, ""
+            chat.doubts["reward_model.ground_truth is trained as the whole reply, with no thought or tags"] = str(truth)
         # In the Responses API `input` is the episode so far, and not the history of one step.
         is_row = not any(pick(turn, "call_id") for turn in turns) and pick(record, "instructions") is None
         given, turns = len(turns) if is_row else 0, turns + completion_turns(opened, completion)
@@ -55,21 +55,21 @@ def read_log(record: Any, action_pattern: re.Pattern[str] | None = None) -> Log:
         turns = [turn | {"verbatim": True} if isinstance(turn, dict) else turn for turn in turns]
     if COMPACTION in turns:
         end = turns.index(COMPACTION)
-        log.doubts["an episode ends where the agent's context was compacted"] = f"after turn {end} of {len(turns)}"
+        chat.doubts["an episode ends where the agent's context was compacted"] = f"after turn {end} of {len(turns)}"
         turns = turns[:end]
     refuse_listed_masks(record, len(turns))
     refuse_unread_prompt(record)
     system = pick(record, "system", "system_prompt") or pick(next(iter(turns), None), "instructions")
     if system and turns and role_of(turns[0]) != "system":
         given, turns = given + 1, [{"role": "system", "content": system}, *turns]
-    add_turns(log, without_nulls(turns) if is_padded(turns) else turns, given, action_pattern)
-    if not any(message.role == "assistant" for message in log.messages[log.given :]):
+    add_turns(chat, without_nulls(turns) if is_padded(turns) else turns, given, action_pattern)
+    if not any(message.role == "assistant" for message in chat.messages[chat.given :]):
         keys = f" (its keys: {', '.join(record)[:200]})" if isinstance(record, dict) else ""
         raise UserError(
             f"tpnll finds no actions in the record{keys}. It reads `messages` with agent turns, a `prompt` with its "
             f"`completion`, and the other shapes in docs/data.md. For the rest, {READER}."
         )
-    return log
+    return chat
 
 
 def refuse_unread_prompt(record: Any) -> None:

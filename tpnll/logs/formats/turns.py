@@ -53,7 +53,7 @@ RESULT_PARTS = (*TEXT_PARTS, "tool_result", "image", "image_url", "input_image")
 
 
 @dataclass
-class Log:
+class Chat:
     """One record's conversation, before its task is known."""
 
     messages: list[Message] = field(default_factory=list)
@@ -108,9 +108,9 @@ def role_of(turn: Any) -> Any:
     return role
 
 
-def add_turns(log: Log, turns: list[Turn], given: int, pattern: re.Pattern[str] | None) -> None:
+def add_turns(chat: Chat, turns: list[Turn], given: int, pattern: re.Pattern[str] | None) -> None:
     """Append the turns as messages. The first `given` of them are a row's prompt."""
-    entries = list(whole_replies(list(read_entries(turns, pattern, log)), given))
+    entries = list(whole_replies(list(read_entries(turns, pattern, chat)), given))
     waiting: dict[str, ToolCall] = {}
     for i, (message, turn, number, trained) in enumerate(entries):
         try:
@@ -122,25 +122,25 @@ def add_turns(log: Log, turns: list[Turn], given: int, pattern: re.Pattern[str] 
             for result in tagged:
                 call_id = message.tool_call_id if len(tagged) == 1 else None
                 answer = replace(message, role="tool", content=result["content"], tool_call_id=call_id)
-                log.messages += tool_results(answer, result["name"], waiting, [])
+                chat.messages += tool_results(answer, result["name"], waiting, [])
             if message.role == "tool" and not tagged:
                 last = all(entry.message.role != "tool" for entry in entries[i + 1 : i + 2])
                 splits = ways_to_split(message.content, turn) if last and len(waiting) > 1 else []
-                log.messages += tool_results(message, pick(turn, "name", "function", "tool_name"), waiting, splits)
+                chat.messages += tool_results(message, pick(turn, "name", "function", "tool_name"), waiting, splits)
             elif not tagged:
-                log.messages.append(message := with_call_ids(message, len(log.messages)))
+                chat.messages.append(message := with_call_ids(message, len(chat.messages)))
                 waiting = {call.id: call for call in reversed(message.tool_calls)}  # popped from the end
         except UserError as error:
             raise UserError(f"turn {number}: {error}") from error
         if trained is not None and message.role == "assistant":
-            log.flags[len(log.messages) - 1] = trained
+            chat.flags[len(chat.messages) - 1] = trained
         if number <= given:
-            log.given = len(log.messages)
+            chat.given = len(chat.messages)
         if pick(turn, "is_demo") is True:
-            log.shown = len(log.messages)
+            chat.shown = len(chat.messages)
 
 
-def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None, log: Log) -> Iterator[Entry]:
+def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None, chat: Chat) -> Iterator[Entry]:
     has_replied, users_turn = False, Turn()
     for number, turn in ((n, part) for n, whole in enumerate(turns, 1) for part in unbundled(plain_turn(whole))):
         try:
@@ -150,14 +150,14 @@ def read_entries(turns: list[Turn], pattern: re.Pattern[str] | None, log: Log) -
             trained = is_trained(turn, users_turn) if role == "assistant" else None
             for whole, source in turn_messages(turn, pattern):
                 if not has_replied:
-                    log.listed += written_tools(whole.content)[1]
-                for message, part in unfolded(whole, source, log, is_step=trained is not False):
+                    chat.listed += written_tools(whole.content)[1]
+                for message, part in unfolded(whole, source, chat, is_step=trained is not False):
                     yield Entry(message, part, number, trained)
         except UserError as error:
             raise UserError(f"turn {number}: {error}") from error
 
 
-def unfolded(message: Message, turn: Turn, log: Log, is_step: bool) -> list[tuple[Message, Turn]]:
+def unfolded(message: Message, turn: Turn, chat: Chat, is_step: bool) -> list[tuple[Message, Turn]]:
     """A reply's text may hold its tool calls, or the observations and replies that followed it."""
     text, pattern = message.content, message.action_pattern
     if message.role != "assistant" or message.tool_calls or pick(turn, "verbatim"):
@@ -165,7 +165,7 @@ def unfolded(message: Message, turn: Turn, log: Log, is_step: bool) -> list[tupl
     marker = action_marker(text, pattern)[1]
     is_command = marker and (marker.re is pattern or not (marker.re is ACTION_MARKERS[-1] or CALL_TAG.search(text)))
     try:
-        said, calls = (text, []) if is_command else written_calls(text, log.tools or log.listed)
+        said, calls = (text, []) if is_command else written_calls(text, chat.tools or chat.listed)
     except UserError:
         if is_step:
             raise
@@ -177,7 +177,7 @@ def unfolded(message: Message, turn: Turn, log: Log, is_step: bool) -> list[tupl
         return [(agent_turn(said, tuple(map(tool_call, calls)), pattern), turn | how)]
     parts = played_out(text, pattern)
     if len(parts) > 1:
-        log.doubts["a reply holds an observation, which is read as the environment's and not trained"] = text
+        chat.doubts["a reply holds an observation, which is read as the environment's and not trained"] = text
     return [pair for part in parts for pair in turn_messages(part, pattern)] or [(message, turn)]
 
 

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tpnll.episodes import Episode
-from tpnll.perturb import normalized_task, splice
-
 SLOT = re.compile(r"\{([\w ]+)\}")
 OPTION = re.compile(r"(?: with|, and) ((?:(?!with )[\w ]){1,30}): ")
 LEAD = re.compile(r"\s*(?:your task is to:?\s+)?", re.I)
@@ -126,7 +123,7 @@ def parse(task: str) -> Parse:
                 return Parse(
                     Goal(domain, kind, slots), wording, tuple((*match.span(i), n) for i, n in enumerate(names, 1))
                 )
-    return Parse(Goal("text", "text", (("text", normalized_task(task)),)), 0, ())
+    return Parse(Goal("text", "text", (("text", task),)), 0, ())
 
 
 def lead(task: str) -> str:
@@ -153,14 +150,5 @@ def paraphrase(task: str) -> str:
     return f"Here is what I need: {task}" if own.domain == "text" else lead(task) + wordings(own)[1 - wording]
 
 
-def rewrite(task: str, new: Goal) -> str:
-    """The goal `new` in the wording of `task`, so that the two differ only where their goals do."""
-    own, wording, spans = parse(task)
-    if new.kind != own.kind:
-        return lead(task) + wordings(new)[wording]
-    changes = dict(set(new.slots) - set(own.slots))
-    return splice(task, ((start, end, changes[name]) for start, end, name in spans if name in changes))
-
-
-def has_grammar(episode: Episode) -> bool:
-    return goal(episode.task).domain != "text"
+def has_grammar(task: str) -> bool:
+    return goal(task).domain != "text"
