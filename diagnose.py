@@ -56,9 +56,10 @@ from tpnll.episodes import (
     step_of,
 )
 from tpnll.logs.sources import read_files, with_tools
-from tpnll.perturb import Swap, operations
+from tpnll.probes import Swap
 from tpnll.runs import locked, refuse_overwriting
 from tpnll.swaps import replies
+from tpnll.swaps.actions import operations
 from tpnll.swaps.dialogues import shown_step, with_action, without_thought
 from tpnll.swaps.exclusions import excluded_tools
 from tpnll.swaps.pools import read_pool

@@ -1,4 +1,4 @@
-"""Changing a task: the swap, the step at which it makes an action wrong, and the corruptions.
+"""Changing a task: the swap and the corruptions.
 
     replacement = Pool(tasks).draw(task, seed=0)
     swapped = swap(messages, task, replacement)
@@ -8,7 +8,7 @@ This file needs only rapidfuzz, so it can be copied alone. If you use `swap` and
 - swap() goes by the text, so it also changes a few-shot example that has the very same task.
 
 The draw among the ten nearest tasks is the paper's. The same-goal filter and all other rules here are ours.
-With the package, `python perturb.py LOG` prints its swaps, and `--probes` what the diagnosis would probe.
+With the package, `python perturb.py LOG` prints its swaps, and `--probes` writes the probe file.
 """
 
 import hashlib
@@ -20,7 +20,6 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from importlib import import_module
 from importlib.util import find_spec
 from itertools import islice
 from random import Random
@@ -125,7 +124,7 @@ def goal_of(task: str) -> Hashable:
 @cache
 def has_package() -> bool:
     """Whether all of tpnll is here, and not just a copy of this file or of the trainer."""
-    return bool(find_spec("tpnll") and find_spec("tpnll.swaps"))
+    return bool(find_spec("tpnll") and find_spec("tpnll.grammars"))
 
 
 @lru_cache(maxsize=65536)
@@ -286,32 +285,6 @@ def is_speech(action: str) -> bool:
     return bool(SENTENCE_END.search(action)) or (action[:1].isupper() and len(action.split()) > 12)
 
 
-def operations(action: str) -> list[str]:
-    """The tools that an action calls, or a command's verb."""
-    calls = calls_of(action)
-    if calls:
-        return list(dict.fromkeys(call["name"] for call in calls))
-    verb = WORD.search(action)
-    return [verb[0].casefold()] if verb and not is_speech(action) else []
-
-
-def words(text: str) -> set[str]:
-    return set(WORD.findall(text.casefold()))
-
-
-@lru_cache(maxsize=65536)
-def stem(word: str) -> str:
-    """One form for cancel, cancelled and cancellation."""
-    if not word.isalpha():
-        return word
-    word = re.sub(r"(?<=[a-z]{3})(?:ation|ing|ed|es|e|s)$", "", word)
-    return re.sub(r"(?<=[a-z]{2})([a-z])\1$", r"\1", word)
-
-
-def stems(text: str) -> set[str]:
-    return set(map(stem, words(text)))
-
-
 # The values that the actions take from the task
 
 FILLERS = {"a", "an", "and", "at", "by", "for", "from", "in", "is", "it", "my", "of", "on", "the", "to", "with"}
@@ -358,65 +331,6 @@ def command_arguments(step: int, action: str, task: str) -> Iterator[Argument]:
         yield Argument(step, (action[:start], "value"), action[start:end])
 
 
-def prefixes(text: str) -> set[str]:
-    return {word[:4] for word in re.findall(r"\w{3,}", text.lower()) if word not in FILLERS}
-
-
-# The decisive step: the first whose action is right for the task, and wrong for the replacement
-
-KINDS = "value", "intent", "constraint", "withdrawal", "policy", "uncalled"
-
-
-@dataclass(frozen=True)
-class Swap:
-    replacement: str  # the task itself, if only `edits` change the user's words
-    changed: str = "unknown"  # the slot
-    decisive: int | None = None
-    right_action: str | None = None  # what the replacement calls for in its place, where that is known
-    checked: bool = False  # the two goals are known to conflict
-    knowledge: tuple[str, str, str] | None = None  # a question, its right option and its wrong one
-    kind: str = ""  # one of KINDS; by default a changed verb is an intent, and any other slot a value
-    edits: tuple[tuple[str, str], ...] = ()  # old words and new, in the user's other turns or a policy's system prompt
-    writer: str | None = None  # the model that proposed it
-    held_out: bool = False  # the agent never trained on such a replacement
-    tool: str | None = None  # the one whose choice, argument or confirmation it tests
-    doubt: str | None = None  # why the recorded action may still be right
-    fallbacks: tuple[str, ...] = ()  # further tools whose call is a fault, under an uncalled swap or a withdrawal
-
-    def __post_init__(self) -> None:
-        if not self.kind:
-            object.__setattr__(self, "kind", "intent" if self.changed == "verb" else "value")
-
-    @property
-    def is_doubtful(self) -> bool:
-        """Such a swap is neither asked nor trained on, until someone marks it as checked."""
-        return bool(self.doubt) and not self.checked
-
-
-def swap_by_words(task: str, replacement: str, actions: Sequence[str], given: Sequence[Argument]) -> Swap:
-    """An action is wrong if it takes its operation, or one of the `given` values, from words that the swap removes."""
-    removed = stems(task) - stems(replacement) - FILLERS
-    values = [one for one in given if not find_copies(replacement.casefold(), one.value.casefold())]
-    named = [stems(re.sub(r"[_.-]", " ", " ".join(operations(action)))) for action in actions]
-    intents = [step for step, operation in enumerate(named) if operation & removed]
-    decisive = min([*intents, *(value.step for value in values)], default=None)
-    slots = sorted({f"{start.strip()} …" if name == "value" else name for _, (start, name), _ in values})
-    if intents:
-        return Swap(replacement, " + ".join(["verb", *slots]), decisive, kind="intent")
-    if values and removed <= stems(" ".join(value.value for value in values)):
-        return Swap(replacement, " + ".join(slots), decisive, kind="value")
-    return Swap(replacement, " + ".join(["other words", *slots]), decisive, kind="unknown")
-
-
-def last_step(task: str, actions: Sequence[str], said: Sequence[str]) -> int:
-    """The last step before the user restates the goal. `said` has the user's words before each step, less the task."""
-    values, topic = [value for _, _, value in arguments(task, actions)], prefixes(task)
-    for step, turn in enumerate(said[1:]):
-        if any(find_copies(turn, value) for value in values) or 2 * len(topic & prefixes(turn)) > len(topic):
-            return step
-    return len(actions) - 1
-
-
 # Corruption
 
 
@@ -454,4 +368,6 @@ if __name__ == "__main__":
             "error: Reading a log needs the package. Install it from a clone of tpnll: pip install .", file=sys.stderr
         )
         sys.exit(2)
-    import_module("tpnll.swaps.command").run()
+    from tpnll.swaps import command
+
+    command.run()

@@ -13,7 +13,7 @@ import math
 import random
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,13 +26,14 @@ from tpnll.agents.local import LocalAgent
 from tpnll.cli import UserError, digest, flag, launch, warn
 from tpnll.envs import Game
 from tpnll.envs.rollouts import Environments, Playing, Rollout, check_grammar, check_tools, summary
-from tpnll.episodes import Draw, Prompting, Replacer
+from tpnll.episodes import Prompting
 from tpnll.kernels.losses import bounded_reference, grpo_loss
 from tpnll.models import has_bf16, locate_reference
-from tpnll.parallel import Memory, Model, Optimization, fitting_tokens, whole
+from tpnll.parallel import Memory, Model, Optimization, fitted_memory, whole
+from tpnll.probes import Draw, Swap
 from tpnll.runs import Output, Run, resumed
-from tpnll.swaps.draws import swap_of
-from tpnll.swaps.pools import replacer
+from tpnll.swaps.decisive import swap_of
+from tpnll.swaps.pools import Replacer, replacer
 from tpnll.tokens import Source, examples
 
 TIE = 1e-9  # rewards this close differ by rounding alone
@@ -112,9 +113,9 @@ def drawn_for(rollout: Rollout, task: str | None, method: Method) -> Draw:
     """A rollout in which no action is wrong for the replacement has no decisive step, and is then not swapped."""
     episode = rollout.episode()
     if not task or method.swap in ("replace", "add"):
-        return Draw(episode, task)
+        return Draw(episode, Swap(task) if task else None)
     decisive = swap_of(episode, task).decisive
-    return Draw(episode, None) if decisive is None else Draw(episode, task, only=decisive)
+    return Draw(episode, None if decisive is None else Swap(task, step=decisive))
 
 
 def swap_losers(
@@ -130,7 +131,7 @@ def swap_losers(
             drawn = negative and random.Random(f"swap {rollout.seed}").random() < method.k / 100
             draw = drawn_for(rollout, replacement(rollout.game.task, rollout.seed) if drawn else None, method)
             steps = examples(draw, source, "reply")
-            wanted = [step for step in steps if draw.only in (None, step.step)]
+            wanted = [step for step in steps if draw.swap and draw.swap.step in (None, step.step)]
             swapped = bool(wanted) and all(step.swapped for step in wanted)  # all of them or none
             if not swapped or method.swap == "add":
                 trained.append([TrainedStep(step.prompt, step.reply, advantage) for step in steps])
@@ -258,7 +259,7 @@ def complain(stalled: list[Counter[str]]) -> None:
     )
 
 
-def train(settings: Settings, source: Source, environments: Environments) -> None:
+def train(settings: Settings, source: Source, memory: Memory, environments: Environments) -> None:
     if not (games := environments.games(settings.split)):
         raise UserError(f"{settings.env} has no games in --split {settings.split}.")
     splits = ("test", "ood") if settings.eval_episodes else ()
@@ -278,14 +279,16 @@ def train(settings: Settings, source: Source, environments: Environments) -> Non
     }
 
     logs = ["metrics", "rollouts", "eval"] if eval_games else ["metrics", "rollouts"]
-    total, peak_lr = settings.max_steps, settings.lr or 0.0
-    with Run(asdict(settings), source, total, lambda _: hashes, logs, settings.updates_per_batch).open() as run:
+    default_lr = 2e-5 if settings.lora_rank or source.width < 1024 else 1e-6
+    total, peak_lr = settings.max_steps, default_lr if settings.lr is None else settings.lr
+    flags = asdict(settings) | asdict(memory) | {"lr": peak_lr, "swap": settings.swap or "decisive"}
+    with Run(flags, source, total, hashes, logs, settings.updates_per_batch).open() as run:
         if run.is_finished():
             return
-        model = Model(run.latest_source(), settings, trainable=True, seed=settings.seed)
+        model = Model(run.latest_source(), memory, trainable=True, seed=settings.seed)
         optimizer, sampler = model.adamw(settings.weight_decay), Sampler(model)
         run.attach(model, optimizer)
-        reference = Model(ref_source, settings) if settings.beta else None
+        reference = Model(ref_source, memory) if settings.beta else None
         stalled: list[Counter[str]] = []  # the counts of the latest batches, as long as all their groups were flat
         crashed_batches = 0  # in a row
         unswappable = 0  # drawn rollouts in a row
@@ -344,18 +347,16 @@ def train(settings: Settings, source: Source, environments: Environments) -> Non
             evaluate()
 
 
-def main(settings: Settings) -> None:
+def main(given: Settings) -> None:
+    settings = resumed(given)
     source = models.locate(settings.model or ("ckpt" if Path("ckpt").is_dir() else models.DEFAULT_MODEL), settings)
-    settings = replace(settings, micro_tokens=fitting_tokens(source, settings, settings.beta > 0, generates=True))
-    if settings.lr is None:
-        settings = replace(settings, lr=2e-5 if settings.lora_rank or source.width < 1024 else 1e-6)
-    settings = replace(settings, swap=settings.swap or resumed(settings).get("swap", "decisive"))
+    memory = fitted_memory(source, settings, reference=settings.beta > 0, generates=True)
     check_grammar(source, settings.env)
     if (idle := ranks.WORLD - settings.batch_size) > 0:  # a group stays on one rank
         warn(f"--batch-size {settings.batch_size} leaves {idle} of the {ranks.WORLD} ranks idle. Give each a game.")
     with Environments(settings) as environments:
         check_tools(environments.tools, source.style, source.template)
-        train(settings, source, environments)
+        train(settings, source, memory, environments)
 
 
 if __name__ == "__main__":

@@ -19,21 +19,18 @@ The margin makes the recorded action unlikely at the decisive step, the first wh
 Relabel trains on what should be done there instead, from a probe file or a teacher.
 
 Either also trains the steps that stay right under the swap, such as a sign-in: L gains λ times their mean NLL there.
-If the log offers tools that it never calls, some swaps ask for those, in requests that the starting model writes.
 
 To add a loss, write a function like `margin` below, name it in `OBJECTIVES`, and run with --objective NAME.
 
-This script and the files that it imports are the core, which works as a copy without the package. It then reads
-JSON Lines of {"messages", "tools", "task"}, and trains by the floor or the margin.
+This script and the files that it imports work as a copy, without the package. They read JSON Lines of
+{"messages", "tools", "task"}, and draw the paper's swap or take those of --probes, which perturb.py writes.
 """
 
 import gc
 import math
-import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -41,20 +38,18 @@ import torch
 from torch import Tensor
 
 from tpnll import models, ranks
-from tpnll.cli import Connection, UserError, digest, flag, launch, progress, refuse_idle, say, warn
-from tpnll.episodes import Draw, Episode, Paths, Prompting, Reading, files_of, json_lines, paired, pool_in, read_chats
+from tpnll.chats import Unprepared
+from tpnll.cli import Connection, UserError, flag, launch, progress, refuse_idle, say, warn
 from tpnll.kernels.losses import floor_loss, margin_loss
+from tpnll.kernels.scorer import Sequences
 from tpnll.kernels.shared_prefix import to_device
 from tpnll.models import has_bf16
-from tpnll.parallel import Memory, Model, Optimization, fitting_tokens
-from tpnll.perturb import NEIGHBOURS, Pool, chance, has_package
-from tpnll.runs import REQUESTS, SWAPS, Output, ReferenceCache, Run, Scores, as_it_began, resumed
-from tpnll.tokens import Example, Source, examples, shortfalls, tokenizer_hash
-
-# The stage before training: other formats, probe files, the environments' grammars and the teacher.
-preparation: Any = import_module("tpnll.preparation") if has_package() else None
-
-# The flags. Each class is a group in --help.
+from tpnll.parallel import Memory, Model, Optimization, fitted_memory
+from tpnll.perturb import has_package
+from tpnll.plans import Needs, Plan, Planning, by_update, data_hashes, own_share, plain_plan, surveyed
+from tpnll.probes import Draw, row_of, written_requests
+from tpnll.runs import REQUESTS, SWAPS, ReferenceCache, Run, Scores, resumed
+from tpnll.tokens import Example, Source, examples, tokenizer_hash
 
 
 @dataclass(frozen=True)
@@ -66,79 +61,23 @@ class Method:
     eps: float = flag(1e-6, "ε in ρ's denominator", low=1e-30)
     ref: str | None = flag(None, "the reference (default: --model)")
     span: Literal["reply", "action"] = flag("reply", "the tokens whose NLL the floor or the margin takes")
-    pool: str | None = flag(None, "a file of tasks to draw replacements from (default: the data's own)")
-    pairs: str | None = flag(None, "a file of {task, replacement} records, to use instead of a pool")
-    probes: str | None = flag(None, "a probe file, from the diagnosis or perturb.py, whose swaps to use instead")
-    neighbours: int = flag(NEIGHBOURS, "a replacement is one of this many tasks of the pool", low=1)
-    neighbours_by: Literal["edit", "exact", "random", "slot"] = flag(
-        "edit", "edit distance; the same with no shortlist for long tasks; chance; or one slot changed"
-    )
-    uncalled: float | None = flag(
-        None,
-        "the share of swaps that ask for an uncalled tool (default: 1 for relabel, else 0.5; 0 with a file)",
-        low=0,
-        high=1,
-    )
-    exclude: str | tuple[str, ...] | None = flag(
-        None, "TOOL,...: no swap asks for these tools, and no label calls them"
-    )
-    writer: str | None = flag(None, "the model that writes requests for uncalled tools (default: --model)")
-    writer_url: str | None = flag(None, "its endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
-    decisive_only: bool = flag(False, "do not train the steps around the decisive one under the swap")
-
-
-def lam_of(method: Method) -> float:
-    """At 0.1, the labels of uncalled tools lose to the log's own steps wherever two tools are alike."""
-    if method.lam is not None:
-        return method.lam
-    return 1.0 if method.objective == "relabel" and not (method.pool or method.pairs or method.probes) else 0.1
 
 
 @dataclass(frozen=True)
-class Labels:
-    """The labels of --objective relabel."""
+class Settings(Method, Planning, Optimization):
+    """Each base is a group in --help. The flags of the data and the swaps are in tpnll/plans.py."""
 
-    teacher: str | None = flag(
-        None, "the model that writes them where no right action is known (default: --model, in training)"
-    )
-    teacher_url: str | None = flag(None, "its endpoint, with its key in TPNLL_TEACHER_API_KEY (default: local)")
-    reuse: bool = flag(False, "use the answers that an endpoint gave in an earlier run")
-    chat_file: str | None = flag(None, "write the labelled steps here, as a chat fine-tuning file, and do not train")
-
-
-@dataclass(frozen=True)
-class Data:
-    """The model and the data."""
-
-    model: str = flag(models.DEFAULT_MODEL, "a Hub name, a model folder or a run folder")
-    data: Paths = flag(None, "episodes; may be given again, and FILE:N takes N copies (default: built-in ALFWorld)")
-    eval_data: Paths = flag(None, "episodes for validation; may be given again")
-    tools: str | None = flag(None, "a file of tool schemas, for a log that lacks them")
-    epochs: int = flag(1, "passes over the data", low=1)
-    max_steps: int | None = flag(None, "make this many updates, whatever --epochs says", low=1)
-    batch_size: int = flag(2, "episodes per update, over all ranks", low=1)
-    holdout: int = flag(0, "episodes to keep out of training, for validation", low=0)
-    dry_run: bool = flag(False, "show what the run would learn from, and stop")
-
-
-@dataclass(frozen=True)
-class Settings(Method, Labels, Connection, Data, Reading, Prompting, Optimization, Memory, Output):
-    pass
+    @property
+    def weight(self) -> float:
+        """λ. At 0.1, the labels of uncalled tools lose to the log's own steps wherever two tools are alike."""
+        if self.lam is not None:
+            return self.lam
+        return 1.0 if self.objective == "relabel" and not self.files else 0.1
 
 
 def check_flags(settings: Settings) -> None:
     if settings.objective not in OBJECTIVES:
         raise UserError(f"--objective is {settings.objective!r}. Give one of {', '.join(OBJECTIVES)}.")
-    if not preparation:
-        install = "Install it from a clone of tpnll: pip install ."
-        if not settings.data or settings.objective == "relabel" or settings.neighbours_by == "slot":
-            raise UserError(f"The built-in data, relabel and --neighbours-by slot need the package. {install}")
-        reading = [field.name for field in fields(Reading)]
-        refuse_idle(
-            settings,
-            ["probes", "uncalled", "exclude", "writer", "tools", "dry_run", *reading],
-            f"without the package ({install})",
-        )
     chosen = f"with --objective {settings.objective}"
     if not OBJECTIVES[settings.objective].needs_reference:
         refuse_idle(settings, ["ref", "eps"], chosen)
@@ -160,169 +99,6 @@ def check_flags(settings: Settings) -> None:
         refuse_idle(settings, unused, "with --chat-file, which trains nothing and asks only a --teacher")
 
 
-# The data and the draw
-
-Numbered = dict[int, Episode]  # an episode's number is part of the seed of its draws
-Batch = list[tuple[Episode, str]]  # each episode with the seed of its draw
-Swapper = Callable[[Episode, str], Draw]
-REDRAWS = 30
-DATA_HASH = "data (--data)"
-
-
-def read_data(settings: Settings) -> tuple[Numbered, Numbered]:
-    """The episodes for training, and those for validation. FILE:N repeats only the first kind."""
-    files, eval_files = files_of(settings.data or preparation.DEMONSTRATIONS), files_of(settings.eval_data)
-    paths = [path for path, _ in files + eval_files]
-    if preparation:
-        by_file = preparation.read(paths, settings, settings.tools, resumed(settings, "hashes").get(DATA_HASH))
-    else:
-        by_file = [read_chats(path) for path in paths]
-    copies = [n for (_, n), in_file in zip(files, by_file, strict=False) for _ in in_file]
-    episodes = [episode for in_file in by_file for episode in in_file]
-    if settings.holdout >= len(copies):
-        raise UserError(f"--holdout {settings.holdout} leaves none of the {len(copies)} episodes to train on.")
-
-    # With a diagnosis's own seed, the holdout would be its sample, and so just the episodes that its probes name.
-    rng = random.Random(f"{settings.seed} probes" if settings.probes else settings.seed)
-    kept_out = [*rng.sample(range(len(copies)), settings.holdout), *range(len(copies), len(episodes))]
-    validation = {i: episodes[i] for i in kept_out}
-    training = {i: episode for i, episode in enumerate(episodes) if i not in validation}
-    repeats = [episode for i, episode in training.items() for _ in range(copies[i] - 1)]
-
-    trained = {episode.digest for episode in training.values()} if validation else set()
-    leaked = sum(episode.digest in trained for episode in validation.values())
-    if leaked:
-        warn(f"{leaked} of the {len(validation)} validation episodes have a copy in the training data.")
-    return training | dict(enumerate(repeats, len(episodes))), validation
-
-
-def shuffled(training: Numbered, data: Data, seed: int) -> list[Batch]:
-    """A batch for each update. Every epoch has a new order and new draws, and may end in a smaller batch."""
-    per_epoch = math.ceil(len(training) / data.batch_size)
-    batches = []
-    for epoch in range(math.ceil(data.max_steps / per_epoch) if data.max_steps else data.epochs):
-        numbers = random.Random(f"{seed} {epoch}").sample(list(training), len(training))
-        order = [(training[i], f"{seed} {epoch} {i}") for i in numbers]
-        batches += [order[start : start + data.batch_size] for start in range(0, len(order), data.batch_size)]
-    return batches[: data.max_steps]
-
-
-def nearest_task(method: Method, episodes: list[Episode]) -> Swapper:
-    """The replacement is a uniform draw among the ten tasks nearest by edit distance that have another goal.
-
-    The candidates are these episodes' tasks, or those of --pool. `examples` later puts the replacement in the place of
-    every copy of the task in the prompts, and leaves the agent's own turns alone.
-    """
-    tasks = [episode.task for episode in episodes]
-    if preparation:  # it reads these files in any layout
-        draw = preparation.replacer(tasks, method.pool, method.pairs, method.neighbours, method.neighbours_by)
-    elif method.pairs:
-        draw = paired(method.pairs, json_lines(method.pairs), tasks)
-    else:
-        tasks = pool_in(method.pool, json_lines(method.pool)) if method.pool else tasks
-        draw = Pool(tasks, method.neighbours, method.neighbours_by).draw
-    return lambda episode, seed: Draw(episode, draw(episode.task, seed))
-
-
-def from_probes(listed: dict[str, list[Draw]]) -> Swapper:
-    """A uniform draw among the swaps that --probes has for the episode."""
-
-    def draw(episode: Episode, seed: str) -> Draw:
-        options = listed.get(episode.name) or [Draw(episode, None)]
-        return options[chance(seed, episode.task) % len(options)]
-
-    return draw
-
-
-def at_decisive_step(draw: Swapper, required: bool) -> Swapper:
-    """Swap the decisive step alone. If one is `required`, a swap without one is drawn again."""
-    swap_of = preparation.swap_of if preparation else Episode.swap_for
-
-    def narrowed(episode: Episode, seed: str) -> Draw:
-        for again in range(REDRAWS):
-            drawn = draw(episode, f"{seed} {again}" if again else seed)
-            if not drawn.replacement:
-                return drawn
-            swap = drawn.swap or swap_of(episode, drawn.replacement)
-            if swap.decisive is not None or not required:
-                return drawn.narrowed(swap)
-        return Draw(episode, None)
-
-    return narrowed
-
-
-class Plan(NamedTuple):
-    episodes: list[Episode]  # in the order of their numbers
-    order: list[Batch]  # one for each update
-    validation: Batch
-    swapper: Swapper
-    swaps: bool  # whether training swaps. Validation always does.
-    requests: Sequence[dict[str, Any]] = ()  # for the uncalled tools, as the run stores them
-
-    def draw_swaps(self, batch: Batch) -> list[Draw]:
-        is_swapped = self.swaps or batch is self.validation
-        return [self.swapper(episode, seed) if is_swapped else Draw(episode, None) for episode, seed in batch]
-
-
-def plan_run(settings: Settings, make_swapper: Callable[..., Swapper] = nearest_task) -> Plan:
-    """Everything here follows from the data and the seed alone."""
-    training, validation = read_data(settings)
-    episodes = [episode for _, episode in sorted((training | validation).items())]
-    excluded = preparation.excluded_tools(settings.exclude, episodes) if settings.exclude else frozenset()
-    if settings.probes:
-        swapper = from_probes(preparation.probe_draws(settings.probes, episodes, settings.seed, excluded))
-    else:  # validation tasks join no pool, nor do those that ask for an excluded tool
-        pool = [one for one in training.values() if not (excluded and excluded & preparation.called_tools(one.actions))]
-        swapper = make_swapper(settings, episodes if settings.pairs else pool)
-    one_step = OBJECTIVES[settings.objective].one_step
-    needs_decisive = one_step and settings.objective != "relabel"  # a teacher can find the step itself
-    if one_step:
-        swapper = at_decisive_step(swapper, needs_decisive)
-    has_swaps = any(swapper(episode, "").replacement for episode in training.values())
-    if lam_of(settings) and not has_swaps and not (preparation and preparation.draws_uncalled(episodes, settings)):
-        needed = f"with a decisive step, which the {settings.objective} needs" if needs_decisive else "that suits it"
-        raise UserError(
-            f"No task in the data has a replacement {needed}, such as {episodes[0].task!r}. "
-            "Give other tasks with --pool, --pairs or --probes, or train by plain SFT at --lam 0."
-        )
-    held_out = [(episode, f"{settings.seed} 0 {i}") for i, episode in validation.items()]
-    return Plan(episodes, shuffled(training, settings, settings.seed), held_out, swapper, lam_of(settings) > 0)
-
-
-def own_share(batch: list[Draw]) -> list[Draw]:
-    return ranks.share(batch, lambda draw: len(draw.episode.steps))
-
-
-def survey(batches: list[list[Draw]], source: Source, swaps: bool) -> int:
-    """Tokenize this rank's share of the run, so that mistakes show now. Returns the longest reply's length."""
-    if len(batches[0]) < ranks.WORLD:
-        warn(f"--batch-size {len(batches[0])} leaves some of the {ranks.WORLD} ranks idle.")
-    counts, longest = Counter[str](), 0
-    with ranks.together():
-        for batch in progress(batches, "tokenizing", len(batches)):
-            steps = [step for draw in own_share(batch) for step in examples(draw, source, "reply", counts)]
-            longest = max([longest, *(len(step.reply) for step in steps)])
-    counts, longest = sum(ranks.gather(counts), Counter()), max(ranks.gather(longest))
-    for line in shortfalls(counts, source, swaps):
-        warn(line)
-    if not longest:
-        raise UserError("No step fits the model's context. Use --prompt window, or a model with a longer one.")
-    return longest
-
-
-def data_hashes(episodes: list[Episode], batches: list[list[Draw]], updates: int) -> dict[str, str]:
-    """By these a resumed run knows the data of its first `updates`. The last batch is for validation."""
-    draws = [draw for batch in batches[:-1][:updates] + batches[-1:] for draw in batch]
-    hashes = {
-        DATA_HASH: digest(episode.content() for episode in episodes),
-        "replacements (--pool, --pairs)": digest(draw.replacement for draw in draws),
-    }
-    known = [(draw.swap.edits, draw.only, draw.label and draw.label.plain()) for draw in draws if draw.swap]
-    if known:
-        hashes["swaps or their labels (--probes, --teacher)"] = digest(known)
-    return hashes
-
-
 # The loss
 
 
@@ -336,9 +112,9 @@ class Branches(NamedTuple):
 
 
 class Objective(NamedTuple):
-    term: Callable[[Branches, Any], Tensor]  # (branches, settings) → [steps]. λ weighs its mean over the update.
+    term: Callable[[Branches, Method], Tensor]  # → [steps]. λ weighs its mean over the update.
+    needs: Needs = "replacement"  # at every step; a decisive "step", which alone is swapped; or a "label" there
     needs_reference: bool = False  # each step's `reference` then has the frozen model's two NLLs
-    one_step: bool = False  # only an episode's decisive step is swapped
 
 
 def floor(branches: Branches, method: Method) -> Tensor:
@@ -358,54 +134,63 @@ def relabel(branches: Branches, method: Method) -> Tensor:
 
 OBJECTIVES = {
     "floor": Objective(floor, needs_reference=True),
-    "margin": Objective(margin, one_step=True),
-    "relabel": Objective(relabel, one_step=True),
+    "margin": Objective(margin, needs="step"),
+    "relabel": Objective(relabel, needs="label"),
 }
 
 
-def both_nlls(model: Model, steps: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
-    """From one pass: the vanilla NLLs by token [reply tokens] and by step [steps], and the swapped ones by step."""
+TokenNlls = Callable[[Sequences, Sequences], list[Tensor]]  # from prompts and replies, in one pass
+
+
+def both_nlls(token_nlls: TokenNlls, steps: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
+    """The vanilla NLLs by token [reply tokens] and by step [steps], and the swapped ones by step."""
     swapped = [step for step in steps if step.swapped]
     prompts = [step.prompt for step in steps] + [step.swapped for step in steps if step.swapped]
-    token_nll = model.nll(prompts, [step.reply for step in steps] + [step.swapped_reply for step in swapped])
+    token_nll = token_nlls(prompts, [step.reply for step in steps] + [step.swapped_reply for step in swapped])
     means = torch.stack([nll[step.span].mean() for nll, step in zip(token_nll, steps + swapped, strict=True)])
     return torch.cat(token_nll[: len(steps)]), means[: len(steps)], means[len(steps) :]
 
 
-def forward_backward(
-    model: Model, episodes: list[list[Example]], method: Method, objective: Objective | None = None
-) -> dict[str, Any]:
-    """The metrics of one batch, of which each rank gives its episodes. If gradients are on, they are accumulated."""
-    objective, lam = objective or OBJECTIVES[method.objective], lam_of(method)
-    steps = [step for episode in episodes for step in episode]
-    count = ranks.total(  # over all ranks and micro-batches, so that the split changes nothing
-        steps=len(steps),
-        tokens=sum(len(step.reply) for step in steps),
-        swaps=sum(bool(step.swapped) and not step.is_kept for step in steps),
-        kept=sum(step.is_kept for step in steps),
-    )
-    sums: dict[str, Any] = defaultdict(float)
-    for batch in model.in_step(model.micro_batches(episodes)):
-        batch = sorted(batch, key=lambda step: (not step.swapped, step.is_kept))  # the objective's steps first
-        token_nll, nll, nll_swapped = both_nlls(model, batch)
-        n = len(nll_swapped) - sum(step.is_kept for step in batch)
-        nll_swapped, nll_kept = nll_swapped[:n], nll_swapped[n:]
-        terms = objective.term(Branches(batch[:n], nll[:n], nll_swapped, count["tokens"] / count["steps"]), method)
-        assert terms.shape == (n,), f"An objective gives one term for each swapped step, not {terms.shape}."
+def counted(steps: list[Example]) -> dict[str, float]:
+    return {
+        "steps": len(steps),
+        "tokens": sum(len(step.reply) for step in steps),
+        "swaps": sum(bool(step.swapped) and not step.is_kept for step in steps),
+        "kept": sum(step.is_kept for step in steps),
+    }
 
-        loss = token_nll.sum() / count["tokens"] + lam * terms.sum() / max(count["swaps"], 1)
-        loss = loss + lam * nll_kept.sum() / max(count["kept"], 1)
+
+def loss_of(
+    token_nlls: TokenNlls, steps: list[Example], count: Mapping[str, float], method: Method, lam: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """These steps' part of the loss of an update that has this `count`, and their sums for its metrics."""
+    steps = sorted(steps, key=lambda step: (not step.swapped, step.is_kept))  # the objective's steps first
+    token_nll, nll, nll_swapped = both_nlls(token_nlls, steps)
+    n = len(nll_swapped) - sum(step.is_kept for step in steps)
+    nll_swapped, nll_kept = nll_swapped[:n], nll_swapped[n:]
+    branches = Branches(steps[:n], nll[:n], nll_swapped, count["tokens"] / count["steps"])
+    terms = OBJECTIVES[method.objective].term(branches, method)
+    assert terms.shape == (n,), f"An objective gives one term for each swapped step, not {terms.shape}."
+
+    loss = token_nll.sum() / count["tokens"] + lam * terms.sum() / (count["swaps"] or 1)
+    loss = loss + lam * nll_kept.sum() / (count["kept"] or 1)
+    log_rho = nll_swapped.clamp(min=1e-12).log() - (nll[:n] + method.eps).log()
+    parts = {"sft": token_nll, "nll": nll, "term": terms, "kept": nll_kept, "nll_swapped": nll_swapped}
+    parts |= {"active": terms > 1e-3, "log_rho": log_rho}
+    return loss, {name: values.detach().sum() for name, values in parts.items()}
+
+
+def forward_backward(model: Model, episodes: list[list[Example]], method: Method, lam: float) -> dict[str, Any]:
+    """The metrics of one batch, of which each rank gives its episodes. If gradients are on, they are accumulated."""
+    # Over all ranks and micro-batches, so that the split changes nothing.
+    count = ranks.total(**counted([step for episode in episodes for step in episode]))
+    sums: dict[str, Any] = defaultdict(float)
+    for steps in model.in_step(model.micro_batches(episodes)):
+        loss, parts = loss_of(model.nll, steps, count, method, lam)
         if loss.requires_grad:
             loss.backward()
-
-        with torch.no_grad():
-            sums["sft"] += token_nll.sum()
-            sums["nll"] += nll.sum()
-            sums["term"] += terms.sum()
-            sums["kept"] += nll_kept.sum()
-            sums["nll_swapped"] += nll_swapped.sum()
-            sums["active"] += (terms > 1e-3).sum()
-            sums["log_rho"] += (nll_swapped.clamp(min=1e-12).log() - (nll[:n] + method.eps).log()).sum()
+        for name, value in parts.items():
+            sums[name] += value
     totals = ranks.total(**{name: value.item() for name, value in sums.items()})
 
     def mean(name: str, per: str) -> float | None:
@@ -416,7 +201,7 @@ def forward_backward(
     if kept is not None:
         metrics["kept"] = kept
     metrics[method.objective] = term if lam and (count["swaps"] or method.objective == "floor") else None
-    if objective.term is relabel and lam:  # the recorded reply was not scored under the swap
+    if method.objective == "relabel" and lam:  # the recorded reply was not scored under the swap
         return metrics | {"labels": count["swaps"]}
     return metrics | {
         "nll_swapped": mean("nll_swapped", "swaps"),
@@ -433,7 +218,7 @@ def score(reference: Model, episodes: list[list[Example]]) -> list[Scores]:
     """Both NLLs of each step. Every step here has a swap."""
     found = {}
     for steps in reference.in_step(reference.micro_batches(episodes)):
-        _, nll, nll_swapped = both_nlls(reference, steps)
+        _, nll, nll_swapped = both_nlls(reference.nll, steps)
         if not (nll + nll_swapped).isfinite().all():
             raise UserError("The reference gives NLLs that are not finite. Check its weights, or choose another --ref.")
         for step, vanilla, swapped in zip(steps, nll.tolist(), nll_swapped.tolist(), strict=True):
@@ -485,74 +270,67 @@ def with_reference(steps: list[Example], scores: Scores) -> list[Example]:
 # The run
 
 
-def main(
-    settings: Settings, objective: Objective | None = None, make_swapper: Callable[..., Swapper] = nearest_task
-) -> None:
-    check_flags(settings)
-    objective = objective or OBJECTIVES[settings.objective]
-    settings = as_it_began(settings)
-    settings = replace(settings, lam=lam_of(settings))
+def plan_of(settings: Settings) -> Plan | None:
+    """Every update's episodes and swaps. None if the stage before training did all that was asked."""
+    needs = OBJECTIVES[settings.objective].needs
+    if needs == "label" and not settings.weight:  # plain SFT has swaps for validation alone
+        needs = "step"
+    try:
+        return plain_plan(settings, needs, settings.weight > 0)
+    except Unprepared as lack:
+        if not has_package():
+            raise UserError(f"{lack} Or install the package here, from a clone of tpnll: pip install .") from lack
+    from tpnll.preparation import prepared_plan
 
-    # Read the episodes, and fix the batch of every update.
-    plan = plan_run(settings, make_swapper)
-    if settings.chat_file:
-        return preparation.write_chat_file(plan, settings)
+    return prepared_plan(settings, needs, settings.weight > 0, settings.span)
 
-    # Find the models, and the defaults that depend on them. No weights are loaded yet.
-    source = models.with_thinking(models.locate(settings.model, settings), plan.episodes, settings.out)
-    has_reference = plan.swaps and objective.needs_reference
+
+def train(settings: Settings, plan: Plan) -> None:
+    # Check the data, and settle the defaults that depend on the model. No weights are loaded yet.
+    lam, draws = settings.weight, plan.draws
+    if settings.decisive_only:
+        draws = [draw._replace(swap=draw.swap and replace(draw.swap, kept=(), next=())) for draw in draws]
+    source = surveyed(draws, plan.source, settings.max_new_tokens)
+    has_reference = lam > 0 and OBJECTIVES[settings.objective].needs_reference
     reference = models.locate_reference(settings.ref, source, settings) if has_reference else None
+    memory = fitted_memory(source, settings)
     default_lr = 5e-5 if settings.lora_rank or source.width < 1024 else 1e-5
     peak_lr = default_lr if settings.lr is None else settings.lr
-    settings = replace(settings, lr=peak_lr, micro_tokens=fitting_tokens(source, settings))
-    if preparation:
-        plan = preparation.with_uncalled(plan, source, settings)
-    if settings.dry_run:
-        return preparation.dry_run(plan, source, settings)
 
-    # Draw the swaps of the whole run, and check them. The last batch is for validation.
-    total = len(plan.order)
-    batches = [plan.draw_swaps(batch) for batch in progress([*plan.order, plan.validation], "swapping", total + 1)]
-    longest = survey(batches, source, plan.swaps)
-    reply_limit = settings.max_new_tokens or max(2 * longest, source.style.max_new_tokens or 0)
-    source = replace(source, style=replace(source.style, max_new_tokens=reply_limit))
-    if preparation:
-        source, batches = preparation.finish(plan, batches, source, settings)
-    if settings.decisive_only:
-        batches = [[draw._replace(kept=()) for draw in batch] for batch in batches]
-
-    hashes = {"model": models.fingerprint(source)}  # what a resumed run must find unchanged
+    # What a resumed run must find unchanged.
+    hashes = data_hashes(plan.episodes, settings.files) | {"model": models.fingerprint(source)}
     if reference:
         hashes["reference"] = models.fingerprint(reference) if settings.ref else hashes["model"]
         hashes["reference's tokenizer or chat template"] = tokenizer_hash(reference.template.tokenizer)
-    logs = ["metrics", "eval"] if plan.validation else ["metrics"]
-    run = Run(asdict(settings), source, total, lambda n: hashes | data_hashes(plan.episodes, batches, n), logs)
+    batches = by_update(draws)  # the first is for validation
+    total, logs = len(batches) - 1, ["metrics", "eval"] if batches[0] else ["metrics"]
+    flags = asdict(settings) | asdict(memory) | {"lam": lam, "lr": peak_lr}
 
-    with run.open():
+    with Run(flags, source, total, hashes, logs).open() as run:
         if run.is_finished():
             return
 
         # Score the reference on every batch that is left, so that no second model is in memory during training.
-        shares = [own_share(batch) for batch in batches]
+        shares = {update: own_share(batches[update]) for update in [*range(run.done + 1, total + 1), 0]}
         if reference:
-            ahead = reference_scores(reference, hashes["reference"], shares[run.done :], settings.span, settings)
-            scores = dict(enumerate(ahead, run.done))
+            ahead = reference_scores(reference, hashes["reference"], list(shares.values()), settings.span, memory)
+            scores = dict(zip(shares, ahead, strict=True))
 
-        def tokenized(batch: int) -> list[list[Example]]:
-            steps = [examples(draw, source, settings.span) for draw in shares[batch]]
-            return list(map(with_reference, steps, scores[batch])) if reference else steps
+        def tokenized(update: int) -> list[list[Example]]:
+            steps = [examples(draw, source, settings.span) for draw in shares[update]]
+            return list(map(with_reference, steps, scores[update])) if reference else steps
 
         @torch.no_grad()
         def evaluate() -> None:
             if run.evaluation_is_due():
-                run.log_evaluation(forward_backward(model, tokenized(total), settings, objective))
+                run.log_evaluation(forward_backward(model, tokenized(0), settings, lam))
 
         # The model and AdamW are new, or as the last checkpoint left them.
-        model = Model(run.latest_source(), settings, trainable=True, seed=settings.seed)
+        model = Model(run.latest_source(), memory, trainable=True, seed=settings.seed)
         optimizer = model.adamw(settings.weight_decay)
         run.attach(model, optimizer)
-        run.write_rows(REQUESTS, plan.requests)
-        run.write_rows(SWAPS, (draw.row(validation=i == total) for i, batch in enumerate(batches) for draw in batch))
+        run.write_rows(SWAPS, map(row_of, draws))
+        run.write_rows(REQUESTS, written_requests(draws))
         evaluate()
 
         warmup = math.ceil(settings.warmup * total)
@@ -563,7 +341,7 @@ def main(
                 group["lr"] = lr
 
             # The gradient of one batch, over all ranks and micro-batches.
-            metrics = forward_backward(model, tokenized(update - 1), settings, objective)
+            metrics = forward_backward(model, tokenized(update), settings, lam)
             grad_norm = model.clip_gradient(settings.max_grad_norm)
 
             # The step.
@@ -577,6 +355,14 @@ def main(
             if run.save_is_due():
                 run.save()
             evaluate()
+
+
+def main(given: Settings) -> None:
+    check_flags(given)
+    settings = resumed(given)
+    plan = plan_of(settings)
+    if plan:
+        train(settings, plan)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from support import ROOT
 
+os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for the helpers that run as programs
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and tests run side by side
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
@@ -13,7 +15,8 @@ if not torch.cuda.is_available():
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-ROOT = Path(__file__).parents[1]
+# These hold fixtures.
+pytest_plugins = [f"support.{name}" for name in ("chats", "endpoints", "gates", "reading", "training")]
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import atexit
 import dataclasses
 import hashlib
 import importlib
+import inspect
 import io
 import json
 import math
@@ -69,7 +70,7 @@ def parse(settings: type[T], description: str | None, argv: list[str] | None = N
     )
     fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, settings))}
     unplaced = dict(fields)
-    for base in filter(dataclasses.is_dataclass, settings.__bases__):
+    for base in filter(inspect.get_annotations, settings.__mro__[1:]):
         group = parser.add_argument_group(str(base.__doc__).partition(".")[0])
         for field in dataclasses.fields(base):
             if field.name in unplaced:

@@ -1,27 +1,15 @@
-"""Episodes: their one shape, the two prompt styles, and reading them from JSON Lines of OpenAI-style `messages`."""
+"""Episodes: their one shape, the action in a reply, and the two prompt styles."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tpnll.cli import UserError, digest, flag, json_object, warn, warn_once
-from tpnll.perturb import (
-    FILLERS,
-    Swap,
-    arguments,
-    chance,
-    last_step,
-    same_goal,
-    splice,
-    stems,
-    swap_by_words,
-    task_copies,
-    written_like,
-)
+from tpnll.cli import UserError, digest, flag, json_object
+from tpnll.perturb import splice, task_copies, written_like
 
 Region = Literal["task", "admissible", "observation", "history", "instructions", "action"]
 Tools = tuple[dict[str, Any], ...]  # schemas in OpenAI's form: {"type": "function", "function": {...}}
@@ -137,11 +125,6 @@ class Episode:
             self, steps=tuple(replace(s, conversation=conversations[id(s.conversation)]) for s in self.steps)
         )
 
-    def swap_for(self, replacement: str) -> Swap:
-        """What a replacement changes, and its decisive step, as far as the words tell."""
-        actions = actions_until_restated(self)
-        return swap_by_words(self.task, replacement, actions, arguments(self.task, actions))
-
     def with_task(self, task: str) -> "Episode":
         """The swap: `task` in the place of every copy, and nothing else changed."""
         return replace(self.edited(lambda message: message.with_task(self.task, task)), task=task)
@@ -237,68 +220,6 @@ def calling(*calls: Call, content: str = "") -> Message:
     return agent_turn(content, tuple(made))
 
 
-def latest(prompt: Sequence[Message]) -> Sequence[Message]:
-    """The messages since the agent last spoke."""
-    starts = [i for i, message in enumerate(prompt, 1) if message.role in ("assistant", "system")]
-    return prompt[max(starts, default=0) :]
-
-
-def observed(message: Message) -> str:
-    """A message's text without the task, or anything else that lies in another region."""
-    hidden = [span for span in message.spans if span.region != "observation"]
-    return splice(message.content, ((start, end, " " * (end - start)) for start, end, _ in hidden))
-
-
-def actions_until_restated(episode: Episode) -> list[str]:
-    """Once the user has stated the goal again, a swap of the task alone no longer makes an action wrong."""
-    said = ["\n".join(observed(m) for m in latest(step.prompt) if m.role == "user") for step in episode.steps]
-    return episode.actions[: last_step(episode.task, episode.actions, said) + 1]
-
-
-class Draw(NamedTuple):
-    """An episode in one epoch."""
-
-    episode: Episode
-    replacement: str | None
-    only: int | None = None  # the one step that is swapped, if not all are
-    swap: Swap | None = None  # what is known of the replacement
-    edited: Episode | None = None  # the episode under a swap that changes more than the task
-    label: Message | None = None  # the reply that step `only` should have under the swap
-    dropped: str | None = None  # why the swap got no label, and is not trained on
-    kept: tuple[int, ...] = ()  # other steps whose replies are right under the swap, and are trained there
-    label_is_open: bool = False  # it is a call with more arguments than are known, so its end is not trained
-
-    def narrowed(self, swap: Swap) -> "Draw":
-        """With only the decisive step swapped. A checked swap is known to leave the steps before that one right."""
-        earlier = range(swap.decisive or 0) if swap.checked else ()
-        return self._replace(swap=swap, only=swap.decisive).keeping(earlier)
-
-    def keeping(self, steps: Iterable[int]) -> "Draw":
-        """These steps stay right, unless a reply's thought or speech has a word that the swap removes."""
-        removed = stems(self.episode.task) - stems(self.replacement or "") - FILLERS
-        return self._replace(kept=tuple(i for i in steps if not removed & stems(self.episode.steps[i].reply.content)))
-
-    @property
-    def next_replies(self) -> list[Message]:
-        """Those of the kept steps that follow the label."""
-        return [self.edited.steps[i].reply for i in self.kept if self.edited and i > (self.only or 0)]
-
-    def row(self, validation: bool = False) -> dict[str, Any]:
-        """Its line in a run's swaps.jsonl."""
-        row = {
-            "episode": self.episode.name,
-            "digest": self.episode.digest,
-            "task": self.episode.task,
-            "replacement": self.replacement,
-            "edits": self.swap.edits if self.swap else (),
-            "step": self.only,
-            "label": self.label.plain() if self.label else None,
-            "dropped": self.dropped,
-            "validation": validation,
-        }
-        return row | {"kept": self.kept, "next": [reply.plain() for reply in self.next_replies]} if self.kept else row
-
-
 # Prompt styles. `chat` keeps the whole conversation; `window` writes one fresh message for each step.
 
 REQUEST = "Think in <think> </think> if you need to, then give one action in <action> </action>."
@@ -320,7 +241,7 @@ class Prompting:
 class Style:
     """How a model is prompted. A checkpoint keeps its own."""
 
-    prompt: str = "chat"
+    prompt: Literal["chat", "window"] = "chat"
     history: int = 2
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_new_tokens: int | None = None  # SFT makes it twice its longest reply
@@ -382,14 +303,11 @@ def styled_prompt(messages: Sequence[Message], task: str, style: Style) -> tuple
     return (Message("user", content, tuple(spans)),)
 
 
-# Reading. Every other format, and finding the task in a longer prompt, are in the package's tpnll/logs/.
+# Reading. chats.py reads plain chats, and the package's tpnll/logs/ every other format.
 
 Paths = str | tuple[str, ...] | None  # a flag that may be given again
 MOST_COPIES = 1000
 BAD_EXAMPLE = "label", "kto_tag"  # if one of these is false, as in the data for KTO
-
-
-OTHER_FORMATS = "For any other format, install the package from a clone of tpnll: pip install ."
 
 
 @dataclass(frozen=True)
@@ -413,137 +331,8 @@ def files_of(data: str | Path | Sequence[str] | None) -> list[tuple[str, int]]:
     return files
 
 
-def json_lines(path: str) -> Iterator[tuple[str, Any]]:
-    """Each record, with its place."""
-    for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
-        place = f"{Path(path).name} line {number}"
-        try:
-            if line.strip():
-                yield place, json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{place} is not JSON in UTF-8 ({error}). {OTHER_FORMATS}") from error
-
-
-def read_chats(path: str) -> list[Episode]:
-    """From lines of {"messages", "tools", "task"}. Without a `task`, it is the first user message."""
-    episodes = []
-    for place, record in json_lines(path):
-        try:
-            episodes.append(_chat(place, record))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            problem = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise UserError(f"{place} is no plain chat in OpenAI's form: {problem}. {OTHER_FORMATS}") from error
-    if not episodes:
-        raise UserError(f"{path} is empty. Give a file with an episode on each line.")
-    return episodes
-
-
-def _chat(name: str, record: dict[str, Any]) -> Episode:
-    turns, task = record["messages"], record.get("task")
-    if any(str(record.get(key)).lower() in ("false", "0") for key in BAD_EXAMPLE):
-        raise ValueError("it is marked as a bad example")
-    messages = [_message(turn) for turn in turns]
-    if not task:
-        warn_once("A record has no `task`, so its first user message is the task. If it holds more, add that field.")
-        task = next((message.content for message in messages if message.role == "user"), "")
-    task = task.strip()
-    conversation = tuple(with_copies(message, task) for message in messages)
-    tools = tuple({"type": "function", "function": tool["function"]} for tool in record.get("tools") or ())
-    steps, has_task = [], False
-    for i, message in enumerate(conversation):
-        has_task = has_task or bool(message.spans_of("task"))
-        if message.role == "assistant" and i and conversation[i - 1].role == "assistant":
-            raise ValueError("one reply is spread over several messages")
-        if message.tool_calls and not tools:
-            raise ValueError("it has tool calls, but no schemas under `tools`")
-        if message.role == "assistant" and has_task and turns[i].get("weight", 1):
-            steps.append(Step(conversation, i, tools))
-    if not steps:
-        raise ValueError(f"no trained reply follows the task {task!r:.200}")
-    return Episode(name, task, tuple(steps))
-
-
-def _message(turn: dict[str, Any]) -> Message:
-    """Whatever the package would read in another way is refused."""
-    known = "role", "content", "tool_calls", "tool_call_id", "name", "weight", "reasoning_content"
-    unknown = [key for key, value in turn.items() if key not in known and value not in (None, [])]
-    role, content = turn["role"].replace("developer", "system"), turn.get("content") or ""
-    if unknown or role not in ("system", "user", "assistant", "tool") or turn.get("weight", 1) not in (0, 1):
-        raise ValueError(f"a message has the role {role!r} and the fields {', '.join(turn)}")
-    if isinstance(content, list) and all(part["type"] == "text" for part in content):
-        content = ("" if role == "assistant" else "\n").join(part["text"] for part in content)
-    if not isinstance(content, str) or (role == "assistant" and CALL_TAG.search(content)):
-        raise ValueError("a message's content is not plain text")
-    if role != "assistant":
-        return Message(role, content, tool_call_id=turn["tool_call_id"] if role == "tool" else None)
-    if re.match(r'\s*\[?\s*\{\s*"name":[^,]+,\s*"(arguments|parameters)"', content):
-        raise ValueError("a reply has a tool call in its text")
-    if OBSERVATION.search(content, find_action(content)[0].end):
-        raise ValueError("a reply holds an observation")
-    calls = []
-    for call in turn.get("tool_calls") or ():
-        given = call["function"]["arguments"] or {}
-        fields = {**(json.loads(given) if isinstance(given, str) else given)}
-        text = given if isinstance(given, str) else json.dumps(fields, ensure_ascii=False)
-        calls.append(ToolCall(call["function"]["name"], text, call["id"]))
-    return agent_turn(thinking(turn.get("reasoning_content") or "") + content, tuple(calls))
-
-
 def with_copies(message: Message, task: str) -> Message:
     """The message with each copy of the task marked. The agent's turns are never swapped."""
     if message.role == "assistant":
         return message
     return replace(message, spans=tuple(Span(*copy, "task") for copy in task_copies(message.content, task)))
-
-
-Replacer = Callable[[str, object], str | None]  # (task, seed) → another task, if there is one
-
-
-def pool_in(path: str, records: Iterable[tuple[str, Any]]) -> list[str]:
-    """From strings, or from objects with a "task"."""
-    tasks = [text_field(place, row if isinstance(row, dict) else {"task": row}, "task") for place, row in records]
-    if not tasks:
-        raise UserError(f"{path} holds no task. Write one on each line.")
-    return tasks
-
-
-def pairs_in(path: str, records: Iterable[tuple[str, Any]]) -> dict[str, set[str]]:
-    """Each task's replacements. A null one, which perturb.py prints where it found none, adds nothing."""
-    pairs: dict[str, set[str]] = {}
-    for place, record in records:
-        fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
-        if "replacement" not in fields:
-            found = f"it has only {', '.join(fields)[:200]}" if fields else "it has no named fields"
-            raise UserError(f'{place} is not a pair: {found}. Give each a "task" and a "replacement".')
-        if fields["replacement"] is not None:
-            task, replacement = text_field(place, fields, "task"), text_field(place, fields, "replacement")
-            if same_goal(task, replacement):
-                raise UserError(f"{place}: {replacement!r} has the same goal as its task. Give a task with another.")
-            pairs.setdefault(task, set()).add(replacement)
-    if not pairs:
-        raise UserError(f'{path} holds no replacement. Write {{"task": "...", "replacement": "..."}} on each line.')
-    return pairs
-
-
-def paired(path: str, records: Iterable[tuple[str, Any]], tasks: Iterable[str]) -> Replacer:
-    """A uniform draw among the replacements that --pairs has for a task."""
-    pairs, known = pairs_in(path, records), set(tasks)
-    unused = [task for task in pairs if task not in known]
-    if unused:
-        problem = f"{len(unused)} of the {len(pairs)} tasks in {path} are in no episode, such as {unused[0]!r}."
-        if len(unused) == len(pairs):
-            raise UserError(f"{problem} Write each task as `python perturb.py DATA` prints it.")
-        warn(problem)
-
-    def draw(task: str, seed: object) -> str | None:
-        options = sorted(pairs.get(task, ()))
-        return options[chance(seed, task) % len(options)] if options else None
-
-    return draw
-
-
-def text_field(place: str, record: dict[str, Any], key: str) -> str:
-    text = next((value for name, value in record.items() if name.strip().lower() == key), None)
-    if not isinstance(text, str) or not text.strip():
-        raise UserError(f'{place}: "{key}" is missing, empty or not text. Give it as a string.')
-    return text.strip()

@@ -368,9 +368,9 @@ def token_budget(needed: Estimate, given: int | None) -> int:
     return given or min(MOST_TOKENS, max(FEWEST_TOKENS, int(fitting) // FEWEST_TOKENS * FEWEST_TOKENS))
 
 
-def fitting_tokens(source: Source, memory: Memory, reference: bool = False, generates: bool = False) -> int:
-    """Say how much memory a run will need, and return its --micro-tokens."""
-    needed = memory_needed(source, memory.lora_rank, memory.fsdp, memory.checkpointing, reference, generates)
-    tokens = token_budget(needed, memory.micro_tokens)
+def fitted_memory(source: Source, given: Memory, reference: bool = False, generates: bool = False) -> Memory:
+    """Say how much memory a run will need, and settle its --micro-tokens."""
+    needed = memory_needed(source, given.lora_rank, given.fsdp, given.checkpointing, reference, generates)
+    tokens = token_budget(needed, given.micro_tokens)
     say(needed.describe(tokens))
-    return tokens
+    return Memory(tokens, given.checkpointing, given.lora_rank, given.fsdp)

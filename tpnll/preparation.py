@@ -1,108 +1,163 @@
-"""All that train_sft.py takes from the package: other formats, probe files, the grammars, labels and the dry run.
+"""The stage before SFT, for all that plans.py cannot do: other formats, other swaps, labels and the dry run.
 
-The trainer imports this file if it is there. A copy of the core goes without it.
+It makes the swaps that the run will use, as perturb.py makes those of a probe file.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from tpnll.cli import UserError, digest, refuse_idle, say
+from tpnll import models, plans
+from tpnll.agents.store import Store
+from tpnll.cli import UserError, refuse_idle, say
 from tpnll.envs import DEMONSTRATIONS
-from tpnll.episodes import Draw, Episode, Reading, Style, given_style
+from tpnll.episodes import Episode, Style, files_of, given_style
 from tpnll.grammars import goal
 from tpnll.logs.sources import read_files, with_tools
 from tpnll.logs.trajectories import conversation_key
-from tpnll.swaps import labels
-from tpnll.swaps.draws import exercised, probe_draws, swap_of
+from tpnll.parallel import fitted_memory
+from tpnll.plans import Needs, Plan, Planning, Schedule, Swapper
+from tpnll.probes import Draw, Swap
+from tpnll.runs import DATA_HASH, stored_run
+from tpnll.swaps import chat_files, labels, preview
+from tpnll.swaps.draws import announce_uncalled, exercised, from_pool, listed_swaps, uncalled_turns, with_uncalled
 from tpnll.swaps.exclusions import called_tools, excluded_tools
 from tpnll.swaps.pools import replacer
-from tpnll.swaps.preview import preview
-from tpnll.swaps.protection import draws_uncalled, with_uncalled
+from tpnll.swaps.requests import gives_its_values, write_requests
 from tpnll.swaps.teacher import open_teacher
+from tpnll.swaps.uncalled import Uncalled
+from tpnll.swaps.upgrades import upgraded_rows
 from tpnll.swaps.vetting import Vetting
+from tpnll.swaps.writer import open_writer
 from tpnll.tokens import Source
 
-__all__ = [
-    "DEMONSTRATIONS",
-    "called_tools",
-    "draws_uncalled",
-    "dry_run",
-    "excluded_tools",
-    "finish",
-    "probe_draws",
-    "read",
-    "replacer",
-    "swap_of",
-    "with_uncalled",
-    "write_chat_file",
-]
 
+def prepared_plan(flags: Planning, needs: Needs, trains_on_swaps: bool, span: str) -> Plan | None:
+    """None after a dry run or a chat file, which are all that was asked for."""
+    if flags.chat_file and (Path(flags.chat_file).exists() or not Path(flags.chat_file).parent.is_dir()):
+        raise UserError(f"--chat-file {flags.chat_file} must be a new file, in a folder that exists.")
+    schedule = read_schedule(flags)
+    episodes, _, draws = schedule
+    vetting = Vetting(episodes, excluded_tools(flags.exclude, episodes), paired=bool(flags.pairs))
+    listed = listed_swaps(flags.probes, vetting, flags.seed, needs, bool(flags.teacher)) if flags.probes else {}
+    if flags.chat_file:
+        write_chat_file(flags, schedule, listed, vetting)
+        return None
 
-def read(paths: list[str], reading: Reading, tools: str | None, stored_hash: str | None) -> list[list[Episode]]:
-    """Each file's episodes. A resumed run gets those that it began with, whose hash it stored.
+    source = models.with_thinking(models.locate(flags.model, flags), episodes, flags.out)
+    source = replace(source, style=with_grammar(source.style, episodes))
+    if flags.dry_run:
+        sample = preview.sample_of(draws, episodes)
+        sample = swapped_draws(flags, schedule._replace(draws=sample), listed, vetting, source, needs, trains_on_swaps)
+        scale = sum(draw.update > 0 for draw in draws) / len(sample)
+        preview.preview(episodes, sample, scale, source, span, fitted_memory(source, flags).micro_tokens or 0)
+        if needs == "label":
+            preview.show_requests(sample, vetting, teacher_for(flags, source), scale)
+        return None
 
-    Earlier releases kept every record that begins another, or none.
-    """
-    readings = []
-    for rule in conversation_key, id, lambda _: None:
-        readings.append([with_tools(episodes, tools) for episodes in read_files(paths, reading, rule)])
-        if stored_hash is None or stored_hash == digest(episode.content() for episode in chain(*readings[-1])):
-            return readings[-1]
-    return readings[0]
+    earlier = [draw for draw in draws if draw.update <= stored_run(flags).get("updates", 0)]
+    stored = plans.restored(upgraded_rows(plans.stored_rows(flags, episodes), earlier, listed, Path(flags.out)), draws)
+    if len(stored) == len(draws):
+        return Plan(episodes, stored, source)
 
-
-def finish(plan: Any, batches: list[list[Draw]], source: Source, flags: Any) -> tuple[Source, list[list[Draw]]]:
-    """Label the swaps if the objective needs that, and say what they change. The last batch is for validation."""
-    source = replace(source, style=_with_grammar(source.style, plan.episodes))
-    if flags.lam and flags.objective == "relabel":
-        run = Path(flags.out) if flags.resume else None
-        vetting, teacher = _vetting(plan, flags), open_teacher(flags, source)
-        return source, labels.labelled(batches, vetting, teacher, source, run, not flags.decisive_only)
-    lines = exercised(draw for batch in batches[:-1] for draw in batch)
+    draws = stored + swapped_draws(flags, schedule, listed, vetting, source, needs, trains_on_swaps)[len(stored) :]
+    if needs == "label":
+        source = plans.surveyed(draws, source, flags.max_new_tokens)  # before a teacher is paid, and for its replies
+        draws = labels.labelled(draws, vetting, teacher_for(flags, source), goes_on=not flags.decisive_only)
+        labels.refuse_without_labels(draws)
+    lines = exercised([draw.swap for draw in draws if draw.update and draw.swap and not draw.swap.dropped])
     if lines:
         say("\n".join(["What the swaps change:", *lines]))
-    return source, batches
+    return Plan(episodes, draws, source)
 
 
-def _vetting(plan: Any, flags: Any) -> Vetting:
-    excluded = excluded_tools(flags.exclude, plan.episodes)
-    return Vetting(plan.episodes, excluded, paired=bool(flags.pairs), whole_calls=bool(flags.chat_file))
+def read_schedule(flags: Planning) -> Schedule:
+    """A resumed run gets its own episodes. Earlier releases kept every record that begins another, or none."""
+    paths = [path for path, _ in files_of(flags.data or DEMONSTRATIONS) + files_of(flags.eval_data)]
+    began_with = stored_run(flags).get("hashes", {}).get(DATA_HASH)
+    schedules = []
+    for rule in conversation_key, id, lambda _: None:
+        by_file = [with_tools(episodes, flags.tools) for episodes in read_files(paths, flags, rule)]
+        schedules.append(plans.scheduled(by_file, flags, flags.seed, bool(flags.probes)))
+        if not began_with or began_with == plans.data_hashes(schedules[-1].episodes)[DATA_HASH]:
+            return schedules[-1]
+    return schedules[0]
 
 
-def _with_grammar(style: Style, episodes: Sequence[Episode]) -> Style:
+def swapped_draws(
+    flags: Planning,
+    schedule: Schedule,
+    listed: dict[str, list[Swap]],
+    vetting: Vetting,
+    source: Source | None,
+    needs: Needs,
+    trains_on_swaps: bool,
+) -> list[Draw]:
+    """A share of them asks for uncalled tools. The others are from the probe file, the pairs or the pool."""
+    episodes, training, draws = schedule
+    swapper: Swapper = plans.from_probes(listed, needs)
+    if not flags.probes:  # validation tasks join no pool, nor do those that ask for an excluded tool
+        pool = [one for one in training if not (vetting.excluded and vetting.excluded & called_tools(one.actions))]
+        tasks = [episode.task for episode in (episodes if flags.pairs else pool)]
+        swapper = from_pool(replacer(tasks, flags.pool, flags.pairs, flags.neighbours, flags.neighbours_by), needs)
+
+    uncalled = Uncalled(training, vetting.excluded)
+    uncalled.announce()
+    usual_share = 1.0 if needs == "label" else 0.5  # a swap within the log needs a teacher that can do its tasks
+    share = (0.0 if flags.files else usual_share) if flags.uncalled is None else flags.uncalled
+    share = share if trains_on_swaps else 0.0
+    if share and uncalled.choices:
+        turns = uncalled_turns(draws, share)
+        if flags.dry_run:
+            say("A dry run asks no writer, so the tools' descriptions stand in for its requests.")
+        elif writer := open_writer(flags, source, flags.resume):
+            wanted = math.ceil(len(turns) / len(uncalled.tools))
+            write_requests(
+                uncalled,
+                writer,
+                f"training {flags.seed}",
+                wanted,
+                lambda one: needs != "label" or gives_its_values(uncalled, one),
+            )
+            writer.close()
+        swapper = with_uncalled(swapper, uncalled, turns)
+    else:
+        refuse_idle(flags, ["writer"], "in a run that draws no swaps for uncalled tools")
+        if trains_on_swaps:
+            plans.refuse_without_swaps(training, swapper, needs)
+
+    draws = plans.with_swaps(draws, swapper, trains_on_swaps)
+    announce_uncalled(uncalled, draws, share, trains_on_swaps)
+    return draws
+
+
+def write_chat_file(flags: Planning, schedule: Schedule, listed: dict[str, list[Swap]], vetting: Vetting) -> None:
+    """Of every swap of --probes, or else of those that a run would draw."""
+    if flags.probes:
+        refuse_idle(flags, ["uncalled", "writer"], "with --chat-file and --probes, which has the swaps")
+        draws = [
+            Draw(one, swap) for one in schedule.episodes for swap in listed.get(one.name, ()) if not swap.is_doubtful
+        ]
+    else:
+        draws = swapped_draws(flags, schedule, listed, vetting, None, "label", True)
+    if flags.dry_run:
+        return preview.show_requests(draws, vetting, teacher_for(flags, None))
+    draws = labels.labelled(draws, vetting, teacher_for(flags, None), goes_on=False)
+    draws = [chat_files.with_whole_call(draw) for draw in draws]
+    labels.refuse_without_labels(draws)
+    chat_files.write_chat_file(Path(str(flags.chat_file)), draws, given_style(Style(), flags))
+
+
+def teacher_for(flags: Planning, source: Source | None) -> Store | None:
+    out = flags.chat_file or flags.out
+    return open_teacher(flags.teacher, flags.teacher_url, flags, flags, source, out, flags.reuse, flags.resume)
+
+
+def with_grammar(style: Style, episodes: Sequence[Episode]) -> Style:
     """A checkpoint remembers whether its ALFWorld data puts things `in/on` a place, or `move`s them `to` it."""
     actions = [action for one in episodes[:1000] if goal(one.task).domain == "alfworld" for action in one.actions]
     placing = [words[0] for words in map(str.split, actions) if len(words) == 6 and words[3] in ("in/on", "to")]
     if not {"put", "move"} & set(placing):
         return style
     return replace(style, alfworld_grammar=max(("put", "move"), key=placing.count))
-
-
-def dry_run(plan: Any, source: Source, flags: Any) -> None:
-    sample, scale = preview(
-        plan.episodes, plan.order, plan.draw_swaps, source, flags.span, flags.micro_tokens, flags.lam > 0
-    )
-    if flags.lam and flags.objective == "relabel":
-        labels.show_requests(sample, _vetting(plan, flags), open_teacher(flags, source), not flags.probes, scale)
-
-
-def write_chat_file(plan: Any, flags: Any) -> None:
-    """For a model that is trained elsewhere: every swap of --probes, or else those that a run would draw."""
-    path = Path(flags.chat_file)
-    if path.exists() or not path.parent.is_dir():
-        raise UserError(f"--chat-file {path} must be a new file, in a folder that exists.")
-    if flags.probes:
-        refuse_idle(flags, ["uncalled", "writer"], "with --chat-file and --probes, which has the swaps")
-        listed = probe_draws(flags.probes, plan.episodes, flags.seed, excluded_tools(flags.exclude, plan.episodes))
-        draws = [draw for episode in plan.episodes for draw in listed.get(episode.name, ())]
-    else:
-        plan = with_uncalled(plan, None, flags)
-        draws = [draw for batch in plan.order for draw in plan.draw_swaps(batch)]
-    teacher = open_teacher(flags, None)
-    if flags.dry_run:
-        return labels.show_requests(draws, _vetting(plan, flags), teacher, bool(flags.writer))
-    (draws,) = labels.labelled([draws], _vetting(plan, flags), teacher)
-    labels.write_chat_file(path, draws, given_style(Style(), flags))

@@ -8,15 +8,15 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
-from functools import cache
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from safetensors import SafetensorError
 
@@ -31,15 +31,16 @@ CHECKSUMS = "checksums.json"
 NOTE = "tpnll.json"  # a checkpoint's style and precision. At step 0 it names the starting model, and has no weights.
 SWAPS = "swaps.jsonl"
 REQUESTS = "written-requests.jsonl"
-TOKENIZER = "tokenizer or chat template"
+DATA_HASH, TOKENIZER = "data (--data)", "tokenizer or chat template"
 # A resumed run may change these: they leave its result alone, or the hashes stand for them.
 FREE = {
     *("out", "resume", "save_every", "eval_every", "keep", "tensorboard", "fsdp", "micro_tokens", "checkpointing"),
     *("model", "ref", "chat_template", "data", "reader", "pool", "pairs", "dry_run", "timeout", "workers"),
-    *("eval_data", "tools", "probes", "teacher_url", "writer_url", "reuse", "neighbours_by"),
+    *("eval_data", "tools", "probes", "teacher_url", "writer_url", "reuse"),
     *("api", "concurrency", "retries"),
 }
 LENGTH = {"max_steps", "epochs"}  # a finished run may raise these
+INHERITED = "lr", "lam", "uncalled", "decisive_only", "neighbours_by", "swap"  # whose defaults differ by release
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class Output:
     keep: int | None = flag(None, "keep only this many of the newest checkpoints (default: all)", low=1)
     eval_every: int | None = flag(None, "updates between evaluations (default: --save-every)", low=1)
     tensorboard: bool = flag(False, "also write the metrics for TensorBoard, under --out")
+
+
+S = TypeVar("S", bound=Output)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -191,22 +195,65 @@ class ReferenceCache:
 # Whether a run folder can be resumed. Nothing here changes it.
 
 
-def resumed(settings: Any, part: str = "settings") -> dict[str, Any]:
-    """The settings or the hashes that the run began with, or none for a new run."""
-    record = Path(settings.out, "run.json")
-    return read_json(record)[part] if settings.resume and record.exists() else {}
+def stored_run(output: Output) -> dict[str, Any]:
+    """The run.json of a run that is resumed, or nothing."""
+    folder = Path(output.out)
+    if not (output.resume and (folder / "run.json").exists()):
+        return {}
+    return upgrade(read_json(folder / "run.json"), folder)
 
 
-def as_it_began(settings: Any) -> Any:
-    """A resumed SFT run keeps its rate, draws and weights, where the command does not say otherwise."""
-    if not (stored := resumed(settings)):
-        return settings
-    stored = {"uncalled": 0.0, "decisive_only": True} | stored
-    had_no_shortlist = "objective" not in stored and not stored.get("pairs") and stored.get("neighbours_by") == "edit"
-    if settings.neighbours_by == "edit" and (had_no_shortlist or stored.get("neighbours_by") == "exact"):
-        settings = replace(settings, neighbours_by="exact")
-    unset = {name: stored.get(name) for name in ("lr", "lam", "uncalled") if getattr(settings, name) is None}
-    return replace(settings, **unset, decisive_only=settings.decisive_only or stored["decisive_only"])
+def upgrade(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The run.json of any release, as today's would be. swaps/upgrades.py converts their swaps."""
+    settings, hashes, done = record["settings"], record["hashes"], last_saved(folder)
+    if "env" not in settings:
+        if "objective" not in settings and not settings.get("pairs") and settings["neighbours_by"] == "edit":
+            settings["neighbours_by"] = "exact"  # there was no shortlist
+        record["settings"] = {"uncalled": 0.0, "decisive_only": True} | settings
+        hashes.pop("replacements (--pool, --pairs)", None)
+        hashes.pop("swaps or their labels (--probes, --teacher)", None)
+    if "saved" not in record:  # only the last update has the final rate. A kill during its save would leave a draft.
+        logged = [json.loads(line) for _, line in log_lines(folder / "metrics.jsonl")]
+        ended = logged and math.isclose(logged[-1]["lr"], settings["lr"] * settings["final_lr"])
+        ended = ended and settings["final_lr"] < 1 and not any(folder.glob(".step-*"))
+        record["saved"] = logged[-1]["step"] if ended else done
+    if TOKENIZER not in hashes and done:
+        from transformers import AutoTokenizer
+
+        with _reading(folder / f"step-{done:06}") as path:
+            hashes[TOKENIZER] = tokenizer_hash(AutoTokenizer.from_pretrained(path, trust_remote_code=False))
+    return {"updates": settings["max_steps"] or done} | record
+
+
+def resumed(given: S) -> S:
+    """The settings that a command stands for. A resumed run's own are the defaults, and few of them may change."""
+    stored = stored_run(given).get("settings", {})
+    left_out = [name for name in INHERITED if name in stored and getattr(given, name) == getattr(type(given), name)]
+    settings = replace(given, **{name: stored[name] for name in left_out})
+    refuse_changes(Path(given.out), changes(stored, _portable(asdict(settings)), stored.keys() - FREE - LENGTH))
+    return settings
+
+
+def changes(before: dict[str, Any], now: dict[str, Any], names: Container[str]) -> list[str]:
+    changed = [name for name in before if name in names and before[name] != now.get(name)]
+    return [f"{option(name)} was {before[name]} and is {now.get(name)}" for name in changed]
+
+
+def refuse_changes(folder: Path, problems: list[str]) -> None:
+    if problems:
+        raise UserError(f"Cannot resume {folder}: {'; '.join(problems)}. Undo that, or choose another --out.")
+
+
+def read_swaps(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The lines of a run's swaps.jsonl, with their places. A GRPO run has none, nor has one of the first release."""
+    path = folder / SWAPS
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        try:
+            row = json.loads(line)
+            itemgetter("digest", "task", "replacement", "edits", "step", "label", "dropped", "validation")(row)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} line {number} is damaged. Restore the file from a copy, or delete it.") from error
+        yield f"{path} line {number}", row
 
 
 def last_saved(folder: Path) -> int:
@@ -231,15 +278,11 @@ def _reading(path: Path) -> Iterator[Path]:
         raise UserError(f"{path} is missing or damaged ({error!r:.200}). Restore it from a copy.") from error
 
 
-def check_files(folder: Path, logs: Iterable[Path]) -> None:
+def check_files(folder: Path, record: dict[str, Any], logs: Iterable[Path]) -> None:
     """The newest checkpoint must be the last that was saved, and whole."""
-    record, done = read_json(folder / "run.json"), last_saved(folder)
+    saved, done = record["saved"], last_saved(folder)
     latest = folder / f"step-{done:06}"
     logged = {path.name: [step for step, _ in log_lines(path)] for path in logs}
-    saved = record.get("saved")
-    if saved is None:  # the first release did not note it. A kill during its last save would have left a draft.
-        last = max(logged["metrics.jsonl"], default=0)
-        saved = last if _reached_its_end(record["settings"], folder) and not any(folder.glob(".step-*")) else done
     if saved > done:
         raise UserError(
             f"{folder} had saved update {saved}, but its newest checkpoint is now of update {done}. Put "
@@ -255,35 +298,6 @@ def check_files(folder: Path, logs: Iterable[Path]) -> None:
         warn(
             f"{folder / 'metrics.jsonl'} has lost the lines of {len(lost)} updates. The checkpoint does not need them."
         )
-
-
-def _reached_its_end(flags: dict[str, Any], folder: Path) -> bool:
-    """Whether the log ends at the run's last update, which alone has the final learning rate."""
-    rates = [json.loads(line)["lr"] for _, line in log_lines(folder / "metrics.jsonl")]
-    return bool(rates) and math.isclose(rates[-1], flags["lr"] * flags["final_lr"]) and flags["final_lr"] < 1
-
-
-def check_same_run(
-    folder: Path, flags: dict[str, Any], hashes_after: Callable[[int], dict[str, str]], updates: int, stride: int
-) -> None:
-    """The run must be the same one, or a longer one if it has finished."""
-    record, done = read_json(folder / "run.json"), last_saved(folder)
-    changed = {name: old for name, old in record["settings"].items() if name not in FREE and old != flags.get(name)}
-    had_finished = done == record.get("updates", record["settings"]["max_steps"] or done)
-    if changed and changed.keys() <= LENGTH and had_finished and updates > done > 0 and done % stride == 0:
-        changed, updates = {}, done
-    problems = [f"{option(name)} was {old} and is {flags.get(name)}" for name, old in changed.items()]
-
-    stored, hashes = record["hashes"], hashes_after(updates)
-    if TOKENIZER not in stored and done:  # the first release did not hash it, but saved it
-        from transformers import AutoTokenizer
-
-        with _reading(folder / f"step-{done:06}") as path:
-            stored[TOKENIZER] = tokenizer_hash(AutoTokenizer.from_pretrained(path, trust_remote_code=False))
-    different = [f"the {name} changed" for name, value in stored.items() if value != hashes.get(name)]
-    problems = problems or different[:1]
-    if problems:
-        raise UserError(f"Cannot resume {folder}: {'; '.join(problems)}. Undo that, or choose another --out.")
 
 
 # The run
@@ -342,8 +356,8 @@ def _portable(flags: dict[str, Any]) -> dict[str, Any]:
 class Run:
     """A run of `updates` updates. It can be saved only every `stride` of them, where one batch serves that many.
 
-    `flags` go into run.json, and say where and how often to save. `hashes(n)` is what a resumed run must find
-    unchanged, as it would be if the run ended after n updates. `logs` names the JSON Lines files that it writes.
+    `flags` go into run.json, and say where and how often to save. `hashes` are what a resumed run must find
+    unchanged. `logs` names the JSON Lines files that it writes.
     """
 
     def __init__(
@@ -351,13 +365,13 @@ class Run:
         flags: dict[str, Any],
         source: Source,
         updates: int,
-        hashes: Callable[[int], dict[str, str]],
+        hashes: dict[str, str],
         logs: Iterable[str],
         stride: int = 1,
     ) -> None:
         self.flags: dict[str, Any] = _portable(flags) | {"model": source.name}
         self.folder, self.source, self.total, self.stride = Path(flags["out"]), source, updates, stride
-        self.hashes = cache(lambda n: hashes(n) | {TOKENIZER: tokenizer_hash(source.template.tokenizer)})
+        self.hashes = hashes | {TOKENIZER: tokenizer_hash(source.template.tokenizer)}
         self.logs = {name: self.folder / f"{name}.jsonl" for name in logs}
         wanted = flags["save_every"] or min(200, math.ceil(updates / 2))
         self.save_every = math.ceil(wanted / stride) * stride
@@ -404,17 +418,26 @@ class Run:
         if (self.folder / "run.json").exists():
             if not self.flags["resume"]:
                 raise UserError(f"{self.folder} holds a run. Add --resume to continue it, or choose another --out.")
-            check_files(self.folder, self.logs.values())
-            check_same_run(self.folder, self.flags, self.hashes, self.total, self.stride)
+            record = upgrade(read_json(self.folder / "run.json"), self.folder)
+            check_files(self.folder, record, self.logs.values())
+            self._check_same_run(record)
         elif taken:
             raise UserError(f"{self.folder} holds {taken[0].name}, but no run.json. Choose another --out.")
         else:
             with _writing(self.folder):
                 self._write_record(saved=0)
 
+    def _check_same_run(self, record: dict[str, Any]) -> None:
+        """It must be the same one, or a longer one if it has finished."""
+        done = last_saved(self.folder)
+        if not (self.total > done == record["updates"] > 0 and done % self.stride == 0):
+            refuse_changes(self.folder, changes(record["settings"], self.flags, LENGTH))
+        different = [name for name, value in record["hashes"].items() if value != self.hashes.get(name)]
+        refuse_changes(self.folder, [f"the {name} changed" for name in different[:1]])
+
     def _write_record(self, saved: int) -> None:
         versions = {"tpnll": tpnll.__version__} | {name: version(name) for name in ("torch", "transformers")}
-        record = {"format": FORMAT, "settings": self.flags, "hashes": self.hashes(self.total), "versions": versions}
+        record = {"format": FORMAT, "settings": self.flags, "hashes": self.hashes, "versions": versions}
         record |= {"updates": self.total, "saved": saved}
         write_whole(self.folder / "run.json", json.dumps(record, indent=2) + "\n")
 
@@ -483,17 +506,11 @@ class Run:
             self.board = self.stack.enter_context(writer(self.folder / "tensorboard", purge_step=self.done + 1))
 
     def write_rows(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        """Before the first update, so that a resumed run and the diagnosis know what the run trains on.
-
-        A line that the file has already stays, in case a person added it.
-        """
+        """Before the first update, so that a resumed run and the diagnosis know what the run trains on."""
         with ranks.together(), _writing(self.folder):
-            if ranks.RANK == 0:
-                path = self.folder / name
-                earlier = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-                lines = dict.fromkeys([*map(json_line, rows), *earlier])
-                if lines:
-                    write_whole(path, "".join(line + "\n" for line in lines))
+            text = "".join(json_line(row) + "\n" for row in rows) if ranks.RANK == 0 else ""
+            if text:
+                write_whole(self.folder / name, text)
 
     def _restore_optimizer(self) -> None:
         try:

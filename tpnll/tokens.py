@@ -22,7 +22,7 @@ from tokenizers import AddedToken, Tokenizer
 from tpnll.cli import UserError, digest, map_text, warn_once
 from tpnll.episodes import (
     Call,
-    Draw,
+    Episode,
     Message,
     Step,
     Style,
@@ -34,6 +34,7 @@ from tpnll.episodes import (
     step_of,
     styled,
 )
+from tpnll.probes import Draw, Swap, continued, reply_of, swapped
 
 # While a text passes through the template, this non-character and a digit set the mark of what follows.
 # With "." it splits a special token's name, and with "=" it stands for itself.
@@ -462,15 +463,13 @@ class Example(NamedTuple):
         return [vanilla, self.swapped + self.swapped_reply] if self.swapped else [vanilla]
 
 
-def swapped_steps(draw: Draw, style: Style) -> dict[int, Step]:
-    """The steps that the draw swaps, by their number."""
-    if not draw.replacement or draw.dropped:
-        return {}
-    swapped = draw.edited or draw.episode.with_task(draw.replacement)
-    steps = styled(swapped, style).steps
-    numbers = range(len(steps)) if draw.only is None else sorted([draw.only, *draw.kept])
+def swapped_steps(episode: Episode, swap: Swap, style: Style) -> dict[int, Step]:
+    """The steps that are trained under the swap, by their number."""
+    whole = continued(episode, swap) if swap.next else swapped(episode, swap)
+    steps = styled(whole, style).steps
+    numbers = range(len(steps)) if swap.step is None else sorted([swap.step, *swap.kept])
     # An edit of a later turn leaves the steps before it as they are.
-    return {i: steps[i] for i in numbers if not draw.edited or swapped.steps[i].prompt != draw.episode.steps[i].prompt}
+    return {i: steps[i] for i in numbers if not swap.edits or whole.steps[i].prompt != episode.steps[i].prompt}
 
 
 def examples(draw: Draw, source: Source, span: str, counts: Counter[str] | None = None) -> list[Example]:
@@ -479,41 +478,44 @@ def examples(draw: Draw, source: Source, span: str, counts: Counter[str] | None 
 
 def each_example(draw: Draw, source: Source, span: str, counts: Counter[str]) -> Iterator[Example]:
     """An episode's steps that fit the context. `counts` learns of the others."""
-    episode, template = styled(draw.episode, source.style), source.template
-    others = swapped_steps(draw, source.style)
+    episode, swap, template = styled(draw.episode, source.style), draw.swap, source.template
+    others = swapped_steps(draw.episode, swap, source.style) if swap and not swap.dropped else {}
     prompts, swapped_prompts = template.prompts(episode.steps), template.prompts(list(others.values()))
-    counts.update(episodes=1, steps=len(episode.steps), without_replacement=not draw.replacement)
+    counts.update(episodes=1, steps=len(episode.steps), without_replacement=not swap)
     for i, step in enumerate(episode.steps):
         try:
             prompt, (reply, action) = next(prompts), template.reply(step)
-            swapped = next(swapped_prompts) if i in others else None
-            label = _label(draw, i, others[i], template) if swapped else None
+            other = next(swapped_prompts) if i in others else None
+            label = _label(swap, i, others[i], template) if swap and other else None
         except UserError as error:
             raise UserError(f"{episode.name}, step {i + 1}: {error}") from error
         if len(prompt) + len(reply) > template.context:
             counts["too_long"] += 1
             continue
-        if swapped and (swapped == prompt or len(swapped) + len(label or reply) > template.context):
-            counts["task_unseen" if swapped == prompt else "swapped_too_long"] += 1
-            swapped = None
+        if other and (other == prompt or len(other) + len(label or reply) > template.context):
+            counts["task_unseen" if other == prompt else "swapped_too_long"] += 1
+            other = None
         scored = action if span == "action" else slice(None)
-        is_kept = bool(swapped) and i in draw.kept
-        yield Example(i, prompt, swapped, reply, scored, episode=episode.name, label=label, is_kept=is_kept)
+        is_kept = bool(swap and other and i in swap.kept)
+        yield Example(i, prompt, other, reply, scored, episode=episode.name, label=label, is_kept=is_kept)
 
 
-def _label(draw: Draw, number: int, swapped: Step, template: Template) -> list[int] | None:
-    """The tokens that are right under the swap, where they are known."""
+def _label(swap: Swap, number: int, shown: Step, template: Template) -> list[int] | None:
+    """The tokens that are right at a step under the swap, where they are known."""
 
     def tokens(reply: Message) -> list[int]:
-        return template.reply(step_of(swapped.prompt, reply, swapped.tools))[0]
+        return template.reply(step_of(shown.prompt, reply, shown.tools))[0]
 
-    if number in draw.kept:
-        return template.reply(swapped)[0]
-    if draw.label and draw.label_is_open:  # as far as they are the same with one more argument
-        ((name, given, _),) = draw.label.tool_calls
+    if number in swap.kept:
+        return template.reply(shown)[0]
+    if not swap.label:
+        return None
+    label = reply_of(swap.label, shown)
+    if swap.label_is_open:  # as far as they are the same with one more argument
+        ((name, given, _),) = label.tool_calls
         longer = calling((name, json.loads(given) | {"~": "~"}))
-        return list(commonprefix([tokens(draw.label), tokens(longer)]))  # noqa: RUF071
-    return tokens(draw.label) if draw.label else None
+        return list(commonprefix([tokens(label), tokens(longer)]))  # noqa: RUF071
+    return tokens(label)
 
 
 def shortfalls(counts: Counter[str], source: Source, swaps: bool) -> list[str]:

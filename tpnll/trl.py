@@ -4,11 +4,11 @@ import copy
 import json
 import random
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,8 +19,8 @@ from torch import Tensor
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tpnll.cli import UserError, need, progress, warn, warn_once
-from tpnll.episodes import Draw, Episode, Style, pairs_in
-from tpnll.kernels.losses import bounded_reference, floor_loss, margin_loss
+from tpnll.episodes import Episode, Style
+from tpnll.kernels.losses import bounded_reference
 from tpnll.kernels.scorer import causal_model, reply_nll
 from tpnll.logs.formats import read_chat
 from tpnll.logs.formats.fields import pick
@@ -29,12 +29,14 @@ from tpnll.logs.sources import with_tools
 from tpnll.logs.tasks import find_task, marked_steps
 from tpnll.logs.trajectories import compiled, read_episodes
 from tpnll.perturb import swap, swap_text
-from tpnll.swaps.draws import probe_draws
-from tpnll.swaps.labels import labelled
+from tpnll.plans import Drawing, Swapper, from_probes, refuse_without_swaps
+from tpnll.probes import Draw
+from tpnll.swaps.draws import from_pool, listed_swaps
+from tpnll.swaps.labels import labelled, refuse_without_labels
 from tpnll.swaps.pools import replacer
 from tpnll.swaps.vetting import Vetting
 from tpnll.tokens import Example, Source, Template, examples, shortfalls
-from tpnll.train_sft import Method, Swapper, at_decisive_step, from_probes, nearest_task
+from tpnll.train_sft import OBJECTIVES, Method, both_nlls, counted, loss_of
 
 need("trl", "trl")
 
@@ -80,15 +82,6 @@ def named_as_in(probes: str, episodes: list[Episode]) -> list[Episode]:
     return [replace(episode, name=f"{log} line {episode.name.partition(' line ')[2]}") for episode in episodes]
 
 
-def mean_nlls(model: Any, steps: list[Example]) -> tuple[Tensor, Tensor]:
-    """From one pass: every step's NLL, and then that of each step which has a swap, under the swap."""
-    swapped = [step for step in steps if step.swapped]
-    prompts = [step.prompt for step in steps] + [step.swapped for step in steps if step.swapped]
-    token_nll = reply_nll(model, prompts, [step.reply for step in steps] + [step.swapped_reply for step in swapped])
-    means = torch.stack([nll.mean() for nll in token_nll])
-    return means[: len(steps)], means[len(steps) :]
-
-
 class FloorSFTTrainer(SFTTrainer):
     """TRL's SFTTrainer with the loss of train_sft.py. A batch is counted in episodes, and nothing is truncated.
 
@@ -131,8 +124,8 @@ class FloorSFTTrainer(SFTTrainer):
             unusable.append("loss_type")
         if unusable:
             raise UserError(f"FloorSFTTrainer makes its own tokens and its own loss. Leave out {', '.join(unusable)}.")
-        self.lam = lam
-        self.method = Method(lam=lam, objective=objective, eps=eps, pool=pool, pairs=pairs, probes=probes)
+        self.lam, self.method = lam, Method(lam=lam, objective=objective, eps=eps)
+        self.drawing = Drawing(probes=probes, pool=pool, pairs=pairs)
         self.task_pattern, self.template_kwargs = task_pattern, template_kwargs or {}
         self.episodes: list[Episode] = []  # of all datasets; a row is a place in this list
         self.tokenized = lru_cache(1024)(self._tokenized)  # an update's episodes are first counted, then scored
@@ -167,7 +160,7 @@ class FloorSFTTrainer(SFTTrainer):
             raise UserError("The column chat_template_kwargs is not read. Remove it, and give template_kwargs instead.")
         first, episodes = len(self.episodes), episodes_of(dataset, dataset_name, self.task_pattern)
         if not first:  # the training set comes first, so the others' tasks stay out of the pool
-            episodes = named_as_in(self.method.probes, episodes) if self.method.probes else episodes
+            episodes = named_as_in(self.drawing.probes, episodes) if self.drawing.probes else episodes
             self.swapper = self._swapper(episodes, args.seed)
         self.episodes += episodes
         if hasattr(self, "model"):  # a dataset that was given to `evaluate`
@@ -177,22 +170,20 @@ class FloorSFTTrainer(SFTTrainer):
     def _swapper(self, episodes: list[Episode], seed: int) -> Swapper:
         """The draw of train_sft.py."""
         if not self.lam:
-            return lambda episode, _: Draw(episode, None)
-        objective = self.method.objective
-        if self.method.probes:
-            listed = probe_draws(self.method.probes, episodes, seed)
-            if objective == "relabel":
-                listed = dict(zip(listed, labelled(list(listed.values()), Vetting(episodes), None), strict=True))
-            swapper = from_probes(listed)
-        else:
-            swapper = nearest_task(self.method, episodes)
-        if objective != "floor":
-            swapper = at_decisive_step(swapper, required=objective == "margin")
-        if not any(swapper(episode, "").replacement for episode in episodes):
-            raise UserError(
-                f"No task has a replacement that suits the {objective}, such as {episodes[0].task!r}. "
-                "Give pool, pairs, probes or lam=0."
-            )
+            return lambda episode, seed: None
+        needs, drawing = OBJECTIVES[self.method.objective].needs, self.drawing
+        swapper = from_pool(replacer((episode.task for episode in episodes), drawing.pool, drawing.pairs), needs)
+        if drawing.probes:
+            vetting = Vetting(episodes)
+            listed = listed_swaps(drawing.probes, vetting, seed, needs, tries_again=False)
+            if needs == "label":
+                draws = [Draw(episode, swap) for episode in episodes for swap in listed.get(episode.name, ())]
+                draws, listed = labelled(draws, vetting, None), defaultdict(list)
+                refuse_without_labels(draws)
+                for draw in draws:
+                    listed[draw.episode.name] += [draw.swap] if draw.swap else []
+            swapper = from_probes(listed, needs)
+        refuse_without_swaps(episodes, swapper, needs)
         return swapper
 
     @cached_property
@@ -203,8 +194,8 @@ class FloorSFTTrainer(SFTTrainer):
 
     def _tokenized(self, index: int, epoch: int, counts: Counter[str] | None = None) -> list[Example]:
         """An episode's steps, under the replacement that train_sft.py would draw."""
-        draw = self.swapper(self.episodes[index], f"{self.args.seed} {epoch} {index}")
-        return examples(draw, self.source, "reply", counts)
+        swap = self.swapper(self.episodes[index], f"{self.args.seed} {epoch} {index}")
+        return examples(Draw(self.episodes[index], swap), self.source, "reply", counts)
 
     def _survey(self, first: int) -> None:
         """Tokenize the episodes from this one on, so that mistakes show now."""
@@ -221,11 +212,9 @@ class FloorSFTTrainer(SFTTrainer):
         return [step for index in batch["episode"].tolist() for step in self.tokenized(index, epoch)]
 
     def _counts(self, steps: list[Example]) -> Tensor:
-        """Reply tokens, the objective's steps and the kept ones. Like gradients, they are averaged over ranks."""
-        kept = sum(step.is_kept for step in steps)
-        counts = [sum(len(step.reply) for step in steps), sum(bool(step.swapped) for step in steps) - kept, kept]
-        total = self.accelerator.reduce(torch.tensor(counts, device=self.accelerator.device), "sum")
-        return total.clamp(min=1) / self.accelerator.num_processes
+        """The values of `counted`. Like gradients, they are averaged over ranks."""
+        counts = torch.tensor(list(counted(steps).values()), device=self.accelerator.device)
+        return self.accelerator.reduce(counts, "sum").clamp(min=1) / self.accelerator.num_processes
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, _ = super().get_batch_samples(*args, **kwargs)
@@ -237,31 +226,23 @@ class FloorSFTTrainer(SFTTrainer):
         if return_outputs:
             raise UserError("FloorSFTTrainer makes no logits. Use evaluate(), or generate with the model itself.")
         steps = self._steps(inputs, self.model.training)
-        tokens, swaps, kept = self._counts(steps) if num_items_in_batch is None else num_items_in_batch
-        lengths = tokens.new_tensor([len(step.reply) for step in steps] or [0])
+        counts = self._counts(steps) if num_items_in_batch is None else num_items_in_batch
+        own, objective = counted(steps), self.method.objective
         steps = steps or [Example(0, [0], None, [0], slice(None))]  # every rank must make every pass
-        objective, has_swap = self.method.objective, [i for i, step in enumerate(steps) if step.swapped]
-        frozen = self._reference_nlls(steps) if self.lam and objective == "floor" else None
+        if self.lam and objective == "floor":
+            steps = self._with_reference(steps)
         with self.accelerator.autocast(), self._balancing() as balance:
-            nll, nll_swapped = mean_nlls(model, steps)
-        passes = 1 if num_items_in_batch is None else self.current_gradient_accumulation_steps
-        loss = (nll * lengths).sum() / tokens + self.router_aux_loss_coef * sum(balance[-1:]) / passes
-        if not self.lam:
-            return loss
+            count = dict(zip(own, counts.tolist(), strict=True))
+            loss, sums = loss_of(partial(reply_nll, model), steps, count, self.method, self.lam)
 
-        if frozen:
-            terms = floor_loss(nll[has_swap], nll_swapped, frozen[0][has_swap], frozen[1], self.method.eps)
-        else:
-            terms = margin_loss(nll_swapped) if objective == "margin" else nll_swapped
-        is_kept = torch.tensor([steps[i].is_kept for i in has_swap], dtype=torch.bool, device=nll.device)
-        loss, terms = loss + self.lam * nll_swapped[is_kept].sum() / kept, terms[~is_kept]
-        sums = torch.stack([terms.detach().sum(), (terms > 1e-3).sum(), terms.new_tensor(len(terms))])
-        total, active, swapped = self.accelerator.reduce(sums, "sum").tolist()
+        own_sums = torch.stack([sums["term"], sums["active"], sums["term"].new_tensor(own["swaps"])])
+        total, active, swapped = self.accelerator.reduce(own_sums, "sum").tolist()
         if swapped:
             metrics = self._metrics["train" if self.model.training else "eval"]
             metrics[objective].append(total / swapped)
             metrics["active"].append(active / swapped)
-        return loss + self.lam * terms.sum() / swaps
+        passes = 1 if num_items_in_batch is None else self.current_gradient_accumulation_steps
+        return loss * (own["steps"] > 0) + self.router_aux_loss_coef * sum(balance[-1:]) / passes
 
     @contextmanager
     def _balancing(self) -> Iterator[list[Tensor]]:
@@ -287,10 +268,15 @@ class FloorSFTTrainer(SFTTrainer):
             self._metrics["train" if self.model.training else "eval"]["aux_loss"].append(logged)
 
     @torch.no_grad()
-    def _reference_nlls(self, steps: list[Example]) -> tuple[Tensor, Tensor]:
+    def _with_reference(self, steps: list[Example]) -> list[Example]:
         without_adapter = self.model.disable_adapter() if self.reference is None else nullcontext()
         with without_adapter, self.accelerator.autocast():
-            return mean_nlls(self.model if self.reference is None else self.reference, steps)
+            _, nll, nll_swapped = both_nlls(
+                partial(reply_nll, self.model if self.reference is None else self.reference), steps
+            )
+        swapped = iter(nll_swapped.tolist())
+        pairs = zip(steps, nll.tolist(), strict=True)
+        return [step._replace(reference=(own, next(swapped))) if step.swapped else step for step, own in pairs]
 
 
 class Swapped(NamedTuple):
@@ -340,7 +326,7 @@ class SwapGRPOTrainer(GRPOTrainer):
             return
         rows = self.train_dataset if isinstance(self.train_dataset, Dataset) else ()
         tasks = [task for row in rows if (task := self._own_task(row))]
-        self.replacement = replacer(tasks or (pairs_in(pairs, read_records(pairs)) if pairs else ()), pool, pairs)
+        self.replacement = replacer(tasks, pool, pairs)
         if not any(self.replacement(task, 0) for task in tasks) and (tasks or not self.has_pool):
             raise UserError("No row has a task with a replacement. Add a `task` column, or give pool, pairs or k=0.")
 

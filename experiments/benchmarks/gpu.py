@@ -89,7 +89,7 @@ def update(settings: Settings, source: Source) -> None:
     def backward(lam: float = LAM, flex: bool = FLEX) -> float:
         shared_prefix.FLEX = flex
         steps = batch if lam else [[step._replace(swapped=None) for step in episode] for episode in batch]
-        return train_sft.forward_backward(ours.model, steps, replace(FLAGS, lam=lam))["loss"]
+        return train_sft.forward_backward(ours.model, steps, FLAGS, lam)["loss"]
 
     passes: dict[str, Callable[[], float]] = {
         "`--lam 0.1`, reference cached": backward,
@@ -109,7 +109,7 @@ def compilations(settings: Settings, source: Source) -> None:
     for i in range(12):
         batch = [steps[: 1 + 7 * i % 10] for steps in episodes(500, 1 + i % 4, settings.seed + i)]
         with torch.set_grad_enabled(i % 3 > 0):
-            train_sft.forward_backward(model, batch, FLAGS)
+            train_sft.forward_backward(model, batch, FLAGS, FLAGS.weight)
         counts.append(counters["stats"]["unique_graphs"])
     print(f"Graphs compiled in this process, after each of 12 batches of new sizes: {counts}.\n")
 
@@ -148,12 +148,12 @@ def head(settings: Settings, source: Source) -> None:
 
 def tests(name: str, settings: Settings, source: Source) -> None:
     """The small form only collects them, which shows that their imports are there."""
-    command = [sys.executable, "-u", "-m", "pytest", f"tests/test_{name}.py"]
+    command = [sys.executable, "-u", "-m", "pytest", f"tests/kernels/test_{name}.py"]
     command += ["--collect-only", "-qq"] if settings.small else ["-v"]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=PIPE, stderr=STDOUT, text=True) as process:
         sys.stdout.writelines(process.stdout or ())
     if process.returncode:
-        raise AssertionError(f"tests/test_{name}.py failed.")
+        raise AssertionError(f"tests/kernels/test_{name}.py failed.")
 
 
 PARTS: dict[str, Callable[[Settings, Source], None]] = {

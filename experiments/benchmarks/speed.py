@@ -40,11 +40,15 @@ from tpnll.agents.local import LocalAgent, load_frozen
 from tpnll.cli import UserError, flag, launch
 from tpnll.diagnosis import samples
 from tpnll.envs.rollouts import Environments, Playing, Rollout
-from tpnll.episodes import Draw, Episode, Message, Prompting, Span, Step
+from tpnll.episodes import Episode, Message, Prompting, Span, Step
 from tpnll.kernels.shared_prefix import TokenTree
 from tpnll.models import has_bf16
 from tpnll.parallel import Model
 from tpnll.perturb import Pool
+from tpnll.plans import Needs, Planning
+from tpnll.preparation import read_schedule
+from tpnll.probes import Draw
+from tpnll.swaps.draws import from_pool
 from tpnll.swaps.preview import preview
 from tpnll.tokens import Example, Source, examples
 
@@ -62,10 +66,10 @@ class Settings(Prompting):
     repeats: int = flag(3, "timings of each contender but the slowest; at 0, the first round counts", low=0)
 
 
-def first_draws(settings: Settings, count: int, data: str | None = None, objective: str = "floor") -> list[Draw]:
-    flags = replace(FLAGS, data=data or next(iter(settings.data), None), objective=objective, seed=settings.seed)
-    plan = train_sft.plan_run(replace(flags, tools=settings.tools))
-    return plan.draw_swaps([(episode, f"{settings.seed} 0 {i}") for i, episode in enumerate(plan.episodes[:count])])
+def first_draws(settings: Settings, count: int, data: str | None = None, needs: Needs = "replacement") -> list[Draw]:
+    episodes = read_schedule(Planning(data=data or next(iter(settings.data), None), tools=settings.tools)).episodes
+    swapper = from_pool(Pool(episode.task for episode in episodes).draw, needs)
+    return [Draw(one, swapper(one, f"{settings.seed} 0 {i}"), update=1) for i, one in enumerate(episodes[:count])]
 
 
 def compare(draws: list[Draw], source: Source, settings: Settings, decisive: Sequence[Draw] = ()) -> None:
@@ -85,8 +89,11 @@ def compare(draws: list[Draw], source: Source, settings: Settings, decisive: Seq
         "The reference pass": lambda: train_sft.score(ours.model, tokenized(draws, source)),
     }
     if decisive:  # the recorded reply stands in for a label, which costs the same
-        print(f"{sum(draw.only is not None for draw in decisive)} of them have a decisive step.")
-        labelled = [draw._replace(label=draw.episode.steps[draw.only or 0].reply) for draw in decisive]
+        print(f"{sum(bool(draw.swap) for draw in decisive)} of them have a decisive step.")
+        labelled = [
+            Draw(episode, swap and replace(swap, label=episode.steps[swap.step or 0].reply.plain()))
+            for episode, swap, *_ in decisive
+        ]
         contenders["The margin"] = ours.update(decisive, source, objective="margin")
         contenders["Relabel, labels cached"] = ours.update(labelled, source, objective="relabel")
     chosen = {name: call for name, call in contenders.items() if name.startswith(settings.rows or "")}
@@ -97,7 +104,7 @@ def compare(draws: list[Draw], source: Source, settings: Settings, decisive: Seq
 
 
 def sft(settings: Settings, source: Source) -> None:
-    decisive = first_draws(settings, settings.episodes, objective="margin")
+    decisive = first_draws(settings, settings.episodes, needs="step")
     compare(first_draws(settings, settings.episodes), source, settings, decisive)
 
 
@@ -117,7 +124,8 @@ def styles(settings: Settings, source: Source) -> None:
     """Windows do not grow with the episode, so its last three steps stand for it."""
     for data in settings.data or [""]:
         (draw,) = first_draws(settings, 1, data)
-        for prompt, steps in (("chat", draw.episode.steps), ("window", draw.episode.steps[-3:])):
+        for prompt in "chat", "window":
+            steps = draw.episode.steps[-3:] if prompt == "window" else draw.episode.steps
             print(f"{Path(data).name or 'The built-in data'}, --prompt {prompt}:", end=" ")
             styled = replace(source, style=replace(source.style, prompt=prompt))
             compare([draw._replace(episode=replace(draw.episode, steps=steps))], styled, settings)
@@ -190,7 +198,7 @@ def dry_run(settings: Settings, source: Source) -> None:
 
     def run(longer: list[Draw]) -> None:
         with redirect_stdout(io.StringIO()):
-            preview([draw.episode for draw in longer], [longer], list, source, "reply", FLAGS.micro_tokens or 0, True)
+            preview([draw.episode for draw in longer], longer, 1.0, source, "reply", FLAGS.micro_tokens or 0)
 
     print("| Steps | CPU s, the median | Peak MB |\n|---|---|---|")
     for count in (settings.episode_steps or 30, 10 * (settings.episode_steps or 30)):

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
 
 from experiments.benchmarks.timing import Entry
 from tpnll import train_sft
-from tpnll.episodes import Draw
 from tpnll.models import has_bf16
-from tpnll.parallel import Model
+from tpnll.parallel import Memory, Model
+from tpnll.probes import Draw
 from tpnll.tokens import Example, Source, examples
 
 LAM = 0.1
@@ -26,8 +24,8 @@ def same_loss(*entries: Entry) -> None:
 class Trainee:
     """Our model, with its optimiser's state in place."""
 
-    def __init__(self, source: Source, flags: Any = FLAGS) -> None:
-        self.model, self.flags = Model(source, flags, trainable=True), flags
+    def __init__(self, source: Source, memory: Memory = FLAGS) -> None:
+        self.model = Model(source, memory, trainable=True)
         self.optimizer = self.model.adamw()
         self.updating(lambda: self.model.nll([[0]], [[0]])[0].item())()
 
@@ -47,9 +45,8 @@ class Trainee:
         """A whole update, from text."""
 
         def backward() -> float:
-            episodes = tokenized([draw if lam else draw._replace(replacement=None) for draw in draws], source)
-            flags = replace(self.flags, lam=lam, objective=objective)
-            return train_sft.forward_backward(self.model, episodes, flags)["loss"]
+            episodes = tokenized([draw if lam else draw._replace(swap=None) for draw in draws], source)
+            return train_sft.forward_backward(self.model, episodes, train_sft.Method(objective=objective), lam)["loss"]
 
         return self.updating(backward)
 

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from tpnll.agents import Agent, Question
 from tpnll.episodes import Message, agent_turn, calling, step_of
 from tpnll.logs.records import read_records
-from tpnll.perturb import FILLERS, calls_of, words
+from tpnll.perturb import FILLERS, calls_of
 from tpnll.swaps import replies
+from tpnll.swaps.actions import words
 
 Schemas = tuple[dict[str, Any], ...]
 

@@ -10,7 +10,7 @@ In metrics.jsonl, `floor` is that term and `nll_swapped` the second branch's NLL
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 from unittest.mock import patch
 
@@ -20,11 +20,12 @@ from torch import Tensor
 
 from tpnll import train_sft
 from tpnll.cli import flag, launch, refuse_idle
-from tpnll.episodes import Draw, Episode
 from tpnll.grammars import paraphrase
 from tpnll.kernels.scorer import Scorer, Sequences
 from tpnll.kernels.shared_prefix import to_device
-from tpnll.train_sft import Branches, Method, Swapper
+from tpnll.probes import Swap
+from tpnll.runs import resumed
+from tpnll.train_sft import Branches, Method
 
 TEMPERATURE, MOST_WEIGHT = 0.05, 1000
 prompt_states: list[Tensor] = []  # of the latest pass, at each prompt's last token: [sequences, D]
@@ -44,10 +45,6 @@ class Settings(train_sft.Settings):
     lam: float = flag(1.0, "the term's weight", low=0)
 
 
-def reworded(settings: Method, episodes: list[Episode]) -> Swapper:
-    return lambda episode, seed: Draw(episode, paraphrase(episode.task))
-
-
 def by_tokens(nll: Tensor, branches: Branches) -> Tensor:
     """[steps], weighted so that the update's mean over steps is its mean over tokens."""
     return (
@@ -55,11 +52,11 @@ def by_tokens(nll: Tensor, branches: Branches) -> Tensor:
     )
 
 
-def augment(branches: Branches, settings: Settings) -> Tensor:
+def augment(branches: Branches, method: Method) -> Tensor:
     return by_tokens(branches.nll_swapped, branches)
 
 
-def coin(branches: Branches, settings: Settings) -> Tensor:
+def coin(branches: Branches, method: Method) -> Tensor:
     """A step's hard negatives are its episode's other steps in the micro-batch, and each episode has its own weight."""
     names = [step.episode for step in branches.steps]
     episode = to_device(torch.tensor([names.index(name) for name in names]), branches.nll.device)
@@ -72,14 +69,19 @@ def coin(branches: Branches, settings: Settings) -> Tensor:
     contrast = -logits.log_softmax(-1).diagonal(dim1=1, dim2=2).mean(0)
     entropies = by_tokens(branches.nll + branches.nll_swapped, branches)
     weight = ((together * entropies).sum(1) / (together * contrast).sum(1).clamp(min=1e-30)).clamp(max=MOST_WEIGHT)
-    return augment(branches, settings) + weight.detach() * contrast
+    return augment(branches, method) + weight.detach() * contrast
 
 
-def main(settings: Settings) -> None:
+def main(given: Settings) -> None:
     unused = ["objective", "ref", "pool", "pairs", "probes", "neighbours", "neighbours_by", "span"]
-    refuse_idle(settings, unused, f"with --method {settings.method}")
-    with patch("tpnll.parallel.Scorer", RememberingScorer):
-        train_sft.main(settings, train_sft.Objective(coin if settings.method == "coin" else augment), reworded)
+    refuse_idle(given, unused, f"with --method {given.method}")
+    settings = resumed(given)
+    plan = train_sft.plan_of(replace(settings, lam=0))
+    if plan:
+        draws = [draw._replace(swap=Swap(paraphrase(draw.episode.task))) for draw in plan.draws]
+        objectives = {"floor": train_sft.Objective(coin if settings.method == "coin" else augment)}
+        with patch("tpnll.parallel.Scorer", RememberingScorer), patch.dict(train_sft.OBJECTIVES, objectives):
+            train_sft.train(settings, plan._replace(draws=draws))
 
 
 if __name__ == "__main__":

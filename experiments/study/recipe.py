@@ -30,10 +30,11 @@ from tpnll.envs import BUILT_IN
 from tpnll.envs.alfworld import official_folder
 from tpnll.envs.alfworld.games import KINDS
 from tpnll.envs.rollouts import REPLY_FORMAT
-from tpnll.episodes import Draw, Episode, Message, Prompting, find_action, thinking
+from tpnll.episodes import Episode, Message, Prompting, find_action, thinking
 from tpnll.grammars import goal, paraphrase
 from tpnll.logs.trajectories import read_episodes
 from tpnll.parallel import memory_needed, size
+from tpnll.probes import Draw, Swap
 from tpnll.runs import write_whole
 from tpnll.tokens import Source, examples
 
@@ -129,7 +130,7 @@ def epoch_tokens(path: Path, source: Source) -> tuple[float, float]:
     source = models.with_thinking(source, episodes, str(path.parent))
     sample = random.Random(0).sample(episodes, min(SAMPLE, len(episodes)))
     one = fmean(size(examples(Draw(episode, None), source, "reply")) for episode in sample)
-    two = fmean(size(examples(Draw(episode, paraphrase(episode.task)), source, "reply")) for episode in sample)
+    two = fmean(size(examples(Draw(episode, Swap(paraphrase(episode.task))), source, "reply")) for episode in sample)
     return one * len(episodes), two * len(episodes)
 
 

@@ -19,11 +19,8 @@ from pathlib import Path
 release, archive = (Path(argument).resolve() for argument in sys.argv[1:3])
 sys.path[:0] = [str(release), str(release / "tests")]
 
-import jobs  # noqa: E402
-import scripted  # noqa: E402
-import tiny  # noqa: E402
-import tooled  # noqa: E402
 import torch  # noqa: E402
+from support import jobs, scripted, tiny, tooled  # noqa: E402
 
 SFT = "train_sft.py --max-steps 4 --lr 1e-2 --lam 1"
 COMMANDS = {

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from tpnll.cli import Connection, digest
 from tpnll.episodes import Message, Prompting, Step, Style, agent_turn, given_style, step_of
+from tpnll.tokens import Source
 
 # content, tool_calls and cut_off; nll, a (sum, tokens) for each scored reply; attention; knockout; or an error
 Answer = dict[str, Any]
@@ -57,9 +58,14 @@ class Agent(ABC):
 
 
 def open_agent(
-    name: str, url: str | None, prompting: Prompting, role: str = "", requests: Connection | None = None
+    name: str | None,
+    url: str | None,
+    prompting: Prompting,
+    role: str = "",
+    requests: Connection | None = None,
+    beside: Source | None = None,
 ) -> Agent:
-    """The model `name` at `url`, or else on this machine.
+    """The model `name` at `url`, or else on this machine. It is prompted like the one `beside` it, or is that one.
 
     The endpoint of a teacher, a judge or a writer has a `role`, and with it a key of its own, so that none is sent
     another's. The imports are here because torch and openai each take seconds.
@@ -68,11 +74,11 @@ def open_agent(
         from tpnll.agents.endpoints import endpoint_agent
 
         key_variable = f"TPNLL_{role.upper()}_API_KEY" if role else "OPENAI_API_KEY"
-        return endpoint_agent(url, name, given_style(Style(), prompting), requests or Connection(), key_variable)
+        return endpoint_agent(url, str(name), given_style(Style(), prompting), requests or Connection(), key_variable)
     from tpnll.agents.local import LocalAgent
-    from tpnll.models import locate
+    from tpnll.models import locate, locate_reference
 
-    return LocalAgent(locate(name, prompting))
+    return LocalAgent(locate_reference(name, beside, prompting) if beside else locate(str(name), prompting))
 
 
 def question_of(text: str) -> Question:

@@ -12,7 +12,7 @@ from tpnll.diagnosis.site_verdicts import has_fallen, uncalled_sites
 from tpnll.episodes import Episode
 from tpnll.intervals import difference, estimate
 from tpnll.outputs import write_output
-from tpnll.perturb import KINDS
+from tpnll.probes import KINDS
 from tpnll.runs import read_json
 from tpnll.swaps.probe_files import Perturbations, corrected, corrections_in
 from tpnll.swaps.rules import Rules

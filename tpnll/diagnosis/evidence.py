@@ -12,9 +12,9 @@ from tpnll.agents import Answer
 from tpnll.diagnosis.samples import Case
 from tpnll.diagnosis.site_verdicts import Trial
 from tpnll.grammars import has_grammar
-from tpnll.perturb import Swap, operations
+from tpnll.probes import Swap
 from tpnll.swaps import replies
-from tpnll.swaps.actions import Outcome
+from tpnll.swaps.actions import Outcome, operations
 from tpnll.swaps.decisions import CHOICE
 from tpnll.swaps.replies import Judge, Reply, same_action
 from tpnll.swaps.sites import CONFIRMATION, UNCALLED, Place, place_of

@@ -8,8 +8,8 @@ from tpnll.agents import Question
 from tpnll.agents.store import Store
 from tpnll.episodes import Episode, Style
 from tpnll.intervals import estimate
-from tpnll.perturb import Swap, operations
 from tpnll.swaps import replies
+from tpnll.swaps.actions import operations
 from tpnll.swaps.dialogues import shown_step
 from tpnll.swaps.replies import Judge
 
@@ -21,7 +21,7 @@ class Replay(NamedTuple):
     def questions(self, style: Style) -> list[list[Question]]:
         """For each step of each episode."""
         return [
-            [Question(shown_step(episode, Swap(episode.task), step, style)) for step in range(len(episode.steps))]
+            [Question(shown_step(episode, None, step, style)) for step in range(len(episode.steps))]
             for episode in self.episodes
         ]
 

@@ -19,10 +19,9 @@ from tpnll.diagnosis.samples import Case, Probe, overlap_in_words
 from tpnll.episodes import Episode
 from tpnll.grammars import goal
 from tpnll.outputs import output, write_output
-from tpnll.perturb import Swap
+from tpnll.probes import Swap, swapped
 from tpnll.runs import FORMAT, json_line
 from tpnll.swaps import replies
-from tpnll.swaps.dialogues import swapped
 from tpnll.swaps.sites import name_of, place_of
 
 EXCERPT = 200  # characters

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tpnll.cli import UserError, say, warn
 from tpnll.diagnosis.replays import Replay
 from tpnll.episodes import Episode
-from tpnll.perturb import KINDS, Swap
+from tpnll.probes import KINDS, Swap
 from tpnll.swaps.actions import only_looks
 from tpnll.swaps.dialogues import changes_prompt
 from tpnll.swaps.probe_files import Corrections, Perturbations, perturbations

@@ -19,7 +19,7 @@ from tpnll.diagnosis.verdicts import (
     unanswered,
 )
 from tpnll.intervals import chance_of, estimate
-from tpnll.perturb import KINDS
+from tpnll.probes import KINDS
 from tpnll.swaps.sites import Place
 
 FEWEST_AT_SITE = 5  # usable steps

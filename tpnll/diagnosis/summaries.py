@@ -11,7 +11,7 @@ from tpnll.diagnosis.evidence import TAGS, Data, Evidence, idle_words, trials
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, reason
 from tpnll.diagnosis.samples import FEWEST_STEPS, Sample
 from tpnll.intervals import estimate
-from tpnll.perturb import KINDS
+from tpnll.probes import KINDS
 
 
 def values(data: Data, measure: str) -> list[list[float]]:

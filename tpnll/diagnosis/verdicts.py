@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from tpnll.diagnosis.samples import FEWEST_STEPS, shortage
-from tpnll.perturb import KINDS
+from tpnll.probes import KINDS
 from tpnll.swaps.sites import name_of
 
 THRESHOLD = 0.2  # the share of decisive steps at which an agent may repeat its action

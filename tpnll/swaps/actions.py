@@ -7,10 +7,12 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 from tpnll.episodes import Tools
-from tpnll.perturb import Swap, calls_of, operations, stems, words
+from tpnll.perturb import FILLERS, WORD, calls_of, is_speech
+from tpnll.probes import Swap
 
 Outcome = Literal["followed", "repeated", "other", "asked"]
 CallFields = dict[str, Any]  # {"name": ..., "arguments": {...}}
@@ -23,6 +25,36 @@ LOOKING = {
     *("think", "calculate"),
 }
 INFORMING = {"list", "search", "find", "look", "lookup", "show", "view", "details", "status", "information"}
+
+
+def operations(action: str) -> list[str]:
+    """The tools that an action calls, or a command's verb."""
+    calls = calls_of(action)
+    if calls:
+        return list(dict.fromkeys(call["name"] for call in calls))
+    verb = WORD.search(action)
+    return [verb[0].casefold()] if verb and not is_speech(action) else []
+
+
+def words(text: str) -> set[str]:
+    return set(WORD.findall(text.casefold()))
+
+
+@lru_cache(maxsize=65536)
+def stem(word: str) -> str:
+    """One form for cancel, cancelled and cancellation."""
+    if not word.isalpha():
+        return word
+    word = re.sub(r"(?<=[a-z]{3})(?:ation|ing|ed|es|e|s)$", "", word)
+    return re.sub(r"(?<=[a-z]{2})([a-z])\1$", r"\1", word)
+
+
+def stems(text: str) -> set[str]:
+    return set(map(stem, words(text)))
+
+
+def prefixes(text: str) -> set[str]:
+    return {word[:4] for word in re.findall(r"\w{3,}", text.lower()) if word not in FILLERS}
 
 
 def action_of(calls: list[CallFields]) -> str:

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tpnll.perturb import Swap, chance
+from tpnll.perturb import chance
+from tpnll.probes import Swap
 from tpnll.swaps.actions import leaves, name_words, only_looks, written
 from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.log import Log, has_digit

@@ -14,8 +14,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tpnll.intervals import chance_of
-from tpnll.perturb import WORD, calls_of, stems, words
-from tpnll.swaps.actions import NUMBER, OPTION, as_received, name_words, written
+from tpnll.perturb import WORD, calls_of
+from tpnll.swaps.actions import NUMBER, OPTION, as_received, name_words, stems, words, written
 from tpnll.swaps.dialogues import Dialogue
 from tpnll.swaps.log import BLANK, DATE, LONGEST_TURN, Log, blanked, has_digit, length
 from tpnll.swaps.results import LOOKED_UP, fields, is_looked_up, records

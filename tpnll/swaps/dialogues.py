@@ -1,32 +1,13 @@
-"""The user's own words in an episode, wherever they stand, and the episode with a swap applied to them."""
+"""The user's own words in an episode, wherever they stand, and a step as an agent is asked it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tpnll.episodes import Episode, Message, Span, Step, Style, action_marker, agent_turn, step_of, styled, with_copies
-from tpnll.perturb import Swap, calls_of, find_copies, is_speech, operations, substitute
-
-Edit = tuple[str, str]  # the old words and the new
-MARKED_UP_COMMAND = re.compile(r"```|</[\w:-]+>\s*$")
-
-
-def is_users(conversation: Sequence[Message], index: int) -> bool:
-    """Whether a person wrote this message. What answers a command is an observation, whatever its role.
-
-    A message with spans holds the task, which is replaced as a whole, or else instructions.
-    """
-    if conversation[index].role != "user" or conversation[index].spans:
-        return False
-    before = next((conversation[i] for i in range(index, -1, -1) if conversation[i].role != "user"), None)
-    return not before or before.role != "assistant" or speaks(before, conversation)
-
-
-def speaks(reply: Message, conversation: Sequence[Message]) -> bool:
-    """An agent that acts through tool calls is talking in all its other turns, in whatever language or envelope."""
-    if reply.tool_calls or MARKED_UP_COMMAND.search(reply.action):
-        return False
-    return is_speech(reply.action) or (not calls_of(reply.action) and any(m.tool_calls for m in conversation))
+from tpnll.episodes import Episode, Message, Span, Step, Style, action_marker, agent_turn, step_of, styled
+from tpnll.perturb import calls_of, find_copies
+from tpnll.probes import Edit, Swap, edited, is_users, speaks, swapped
+from tpnll.swaps.actions import operations
 
 
 def only_answers(step: Step) -> bool:
@@ -34,28 +15,6 @@ def only_answers(step: Step) -> bool:
     if not step.tools or calls_of(step.reply.action):
         return False
     return not action_marker(step.reply.content, step.reply.action_pattern)[1]
-
-
-def edited(text: str, edits: Iterable[Edit]) -> str:
-    for old, new in edits:
-        text = substitute(text, old, new)
-    return text
-
-
-def swapped(episode: Episode, swap: Swap, step: int) -> Episode:
-    """An episode of this one step, with the swap's task and its edits. A withdrawal edits only the user's last turn."""
-    episode = replace(episode, steps=episode.steps[step : step + 1]).with_task(swap.replacement)
-    (shown,) = episode.steps
-    places = [i for i in range(shown.index) if is_users(shown.conversation, i)] if swap.edits else []
-    if swap.kind == "withdrawal":
-        places = places[-1:] if step == swap.decisive else []
-    if swap.kind == "policy":
-        places = [i for i in range(shown.index) if shown.conversation[i].role == "system"]
-    conversation = list(shown.conversation)
-    for i in places:
-        message = replace(conversation[i], content=edited(conversation[i].content, swap.edits))
-        conversation[i] = with_copies(message, episode.task) if message.spans else message
-    return replace(episode, steps=(replace(shown, conversation=tuple(conversation)),))
 
 
 def changes_prompt(episode: Episode, swap: Swap, step: int) -> bool:
@@ -141,9 +100,9 @@ def without_thought(message: Message) -> Message:
     return agent_turn(content, message.tool_calls, message.action_pattern)
 
 
-def shown_step(episode: Episode, swap: Swap, step: int, style: Style) -> Step:
-    """One step under a swap, as an agent of this style is prompted. The agent writes its own thought."""
-    (shown,) = styled(swapped(episode, swap, step), style).steps
+def shown_step(episode: Episode, swap: Swap | None, step: int, style: Style) -> Step:
+    """One step, vanilla or under a swap, as an agent of this style is prompted. The agent writes its own thought."""
+    (shown,) = styled(swapped(episode, swap or Swap(episode.task), step), style).steps
     return step_of(shown.prompt, without_thought(shown.reply), shown.tools)
 
 

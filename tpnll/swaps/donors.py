@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from tpnll.perturb import Swap, chance, find_copies, parsed, words
-from tpnll.swaps.actions import action_of, leaves, written
+from tpnll.perturb import chance, find_copies, parsed
+from tpnll.probes import Edit, Swap, edited
+from tpnll.swaps.actions import action_of, leaves, words, written
 from tpnll.swaps.decisions import (
     ABSENT,
     CHOICE,
@@ -20,7 +21,7 @@ from tpnll.swaps.decisions import (
     speeches,
     system_features,
 )
-from tpnll.swaps.dialogues import Dialogue, Edit, edited, mentions, sentences
+from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.log import BLANK, LONGEST_TURN, MOST_TRIED, blanked, filled, has_digit, length
 from tpnll.swaps.values import rotated
 from tpnll.swaps.withdrawals import Withdrawals

@@ -1,60 +1,100 @@
-"""Swaps to train on: those of a probe file, and what is known of those from a pool."""
+"""The swaps that a run draws: from a pool or pairs, from a probe file, and for uncalled tools."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-from tpnll.cli import warn
-from tpnll.episodes import Draw, Episode
-from tpnll.grammars import goal, has_grammar
-from tpnll.perturb import Swap, swap_by_words
-from tpnll.swaps import dialogues
-from tpnll.swaps.probe_files import perturbations, read_corrections
-from tpnll.swaps.slots import best_swap, family, record_of
+from tpnll.cli import UserError, say, warn
+from tpnll.episodes import Episode
+from tpnll.perturb import chance
+from tpnll.plans import Needs, Swapper, as_needed
+from tpnll.probes import Draw, Swap
+from tpnll.swaps.decisive import narrowed, swap_of
+from tpnll.swaps.labels import flaw, knows_right_action
+from tpnll.swaps.pools import Replacer
+from tpnll.swaps.probe_files import perturbations, read_corrections, with_steps
+from tpnll.swaps.uncalled import Uncalled
+from tpnll.swaps.vetting import Vetting
 
+REDRAWS = 30
 SHOWN_SLOTS = 5
 
 
-def probe_draws(
-    path: str, episodes: Sequence[Episode], seed: int, excluded: frozenset[str] = frozenset()
-) -> dict[str, list[Draw]]:
-    """A draw for each swap of each episode that a probe file names. No objective may train on a doubtful one."""
-    corrections = read_corrections(path, episodes)
-    named = [episode for episode in episodes if episode.name in corrections]
-    made = perturbations(named, episodes, [], seed, corrections)
-    draws = {}
+def from_pool(replacement_of: Replacer, needs: Needs) -> Swapper:
+    """If the objective needs a decisive step, a swap without one is drawn again. A teacher can find the step itself."""
+
+    def swapper(episode: Episode, seed: str) -> Swap | None:
+        for again in range(REDRAWS):
+            replacement = replacement_of(episode.task, f"{seed} {again}" if again else seed)
+            if not replacement:
+                break
+            swap = narrowed(episode, swap_of(episode, replacement))
+            if swap.step is not None or needs != "step":
+                return as_needed(swap, needs)
+        return None
+
+    return swapper
+
+
+def listed_swaps(path: str, vetting: Vetting, seed: int, needs: Needs, tries_again: bool) -> dict[str, list[Swap]]:
+    """The swaps of each episode that a probe file names. A teacher that `tries_again` gets those without a label."""
+    corrections = read_corrections(path, vetting.episodes)
+    named = list({episode.name: episode for episode in vetting.episodes if episode.name in corrections}.values())
+    made = perturbations(named, vetting.episodes, [], seed, corrections, rules=vetting.rules)
+    listed = {}
     for episode, one in zip(named, made, strict=True):
-        draws[episode.name] = [draw_of(episode, swap) for swap in one.without(excluded).swaps if not swap.is_doubtful]
-    return draws
+        listed[episode.name] = [with_steps(episode, swap, tries_again) for swap in one.swaps]
+        for swap in one.swaps if needs == "label" else ():
+            is_label = knows_right_action(swap) and not swap.dropped
+            problem = is_label and flaw(swap.right_action or "", episode.steps[swap.decisive or 0])
+            if problem:
+                raise UserError(
+                    f"In {path}, the right_action {swap.right_action!r} of {episode.name!r} {problem}. Correct it, or "
+                    'set it to null. A call is written {"name": "TOOL", "arguments": {...}}.'
+                )
+    return listed
 
 
-def draw_of(episode: Episode, swap: Swap) -> Draw:
-    if not swap.edits:
-        draw = Draw(episode, swap.replacement, swap=swap)
-        return draw.narrowed(swap) if swap.kind == "uncalled" else draw  # no objective may push down a shared step
-    steps = tuple(dialogues.swapped(episode, swap, step).steps[0] for step in range(len(episode.steps)))
-    return Draw(episode, swap.replacement, swap=swap, edited=Episode(episode.name, swap.replacement, steps))
+def uncalled_turns(draws: Sequence[Draw], share: float) -> dict[str, int]:
+    """The seeds of this share of the draws, numbered. By turns, even a short run asks evenly for every tool."""
+    chosen = (draw.seed for draw in draws if chance(draw.seed, "uncalled") % 1000 < 1000 * share)
+    return {seed: turn for turn, seed in enumerate(chosen)}
 
 
-def swap_of(episode: Episode, replacement: str) -> Swap:
-    """A replacement's kind, its slot and its decisive step, where the rules find them."""
-    old, new = goal(episode.task), goal(replacement)
-    if not has_grammar(episode.task):
-        return episode.swap_for(replacement)
-    if old.domain != new.domain:
-        return swap_by_words(episode.task, replacement, episode.actions, given=[])
-    swap = best_swap(record_of(episode), [new], seed=0)
-    if swap:
-        return replace(swap, replacement=replacement, right_action=None, knowledge=None)
-    slots = sorted({family(name) for name, _ in set(old.slots) ^ set(new.slots)})
-    if old.kind == new.kind:
-        return Swap(replacement, " + ".join(slots), kind="value")
-    return Swap(replacement, " + ".join(["verb", *slots]), kind="intent")
+def with_uncalled(usual: Swapper, uncalled: Uncalled, turns: dict[str, int]) -> Swapper:
+    """A draw asks for an uncalled tool if it has a turn, or no usual swap."""
+
+    def swapper(episode: Episode, seed: str) -> Swap | None:
+        swap = uncalled.swap_in_turn(episode, turns.get(seed, chance(seed)))
+        swap = swap and narrowed(episode, swap)
+        return swap if swap and seed in turns else usual(episode, seed) or swap
+
+    return swapper
 
 
-def exercised(draws: Iterable[Draw]) -> list[str]:
+def announce_uncalled(uncalled: Uncalled, draws: Sequence[Draw], share: float, trains_on_swaps: bool) -> None:
+    """Which tools the swaps ask for, and why they leave out the others."""
+    counts = Counter(one.swap.tool for one in draws if one.update and one.swap and one.swap.kind == "uncalled")
+    protected = []
+    for tool in filter(counts.get, uncalled.tools):
+        requests = uncalled.requests[tool]
+        words = f"{len(requests)} written requests" if requests[0].writer else "its description"
+        protected.append(f"  {tool}: {counts[tool]} swaps" + (f", from {words}" if share else ""))
+    if protected:
+        say("\n".join(["The swaps ask for these tools, which the data seldom or never calls:", *protected]))
+    left = [tool for tool in uncalled.tools if not counts[tool]]
+    if not left:
+        return
+    if not share:
+        why = "--objective relabel protects them" + (", with --uncalled 0.5." if trains_on_swaps else ".")
+    elif uncalled.choices and protected:
+        why = "No swap of this run asks for them. A longer run may draw some, and --probes FILE can add them."
+    else:
+        why = "The task alone decides too few episodes' first call for a sound swap. Add some with --probes FILE."
+    warn(f"The run does not protect {', '.join(left)}, which the data offers and seldom or never calls. {why}")
+
+
+def exercised(swaps: Sequence[Swap]) -> list[str]:
     """The share of the swaps by kind and by slot. An objective trains only these contrasts, so a gap is warned of."""
-    swaps = [draw.swap or swap_of(draw.episode, draw.replacement) for draw in draws if draw.replacement]
     kinds, lines = Counter(swap.kind for swap in swaps), []
     for kind, count in kinds.most_common():
         slots = Counter(swap.changed for swap in swaps if swap.kind == kind).most_common()

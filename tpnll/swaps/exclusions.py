@@ -5,7 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 
 from tpnll.cli import UserError
 from tpnll.episodes import Episode
-from tpnll.perturb import Swap, calls_of, find_copies
+from tpnll.perturb import calls_of, find_copies
+from tpnll.probes import Swap
 from tpnll.swaps.actions import name_words
 from tpnll.swaps.dialogues import Dialogue, sentences
 
@@ -37,7 +38,10 @@ def called_tools(actions: Iterable[str]) -> set[str]:
 
 
 def is_about(swap: Swap, tools: Container[str]) -> bool:
-    return any(tool in tools for tool in [swap.tool, *called_tools([swap.right_action or ""])])
+    labelled = [
+        call["function"]["name"] for one in (swap.label or {}, *swap.next) for call in one.get("tool_calls") or ()
+    ]
+    return any(tool in tools for tool in [swap.tool, *called_tools([swap.right_action or ""]), *labelled])
 
 
 def ruled_tools(dialogue: Dialogue, unused: Container[str]) -> set[str]:

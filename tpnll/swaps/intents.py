@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tpnll.perturb import WORD, Swap, chance, stem, stems, words
-from tpnll.swaps.actions import action_of, name_words, parts, schema_of
-from tpnll.swaps.dialogues import Dialogue, Edit, edited, mentions
+from tpnll.perturb import WORD, chance
+from tpnll.probes import Edit, Swap, edited
+from tpnll.swaps.actions import action_of, name_words, parts, schema_of, stem, stems, words
+from tpnll.swaps.dialogues import Dialogue, mentions
 from tpnll.swaps.log import LONGEST_TURN, MOST_TRIED, NO_VALUES, Log, length, respelled, respellings
 from tpnll.swaps.withdrawals import Withdrawals
 

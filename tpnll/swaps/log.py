@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tpnll.perturb import FILLERS, WORD, find_copies, splice, words
-from tpnll.swaps.actions import leaves, schema_of, written
-from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
+from tpnll.perturb import FILLERS, WORD, find_copies, splice
+from tpnll.probes import edited
+from tpnll.swaps.actions import leaves, schema_of, words, written
+from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 
 LONGEST_VALUE = 6  # words in a command; a whole argument may have twice as many
 LONGEST_SENTENCE = 30  # words of a command or a sentence that the rules take apart

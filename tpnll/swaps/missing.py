@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from tpnll.episodes import Episode, actions_until_restated
-from tpnll.perturb import Pool, Swap, arguments, is_speech, operations, same_goal, stems, substitute
-from tpnll.swaps.actions import name_words
+from tpnll.episodes import Episode
+from tpnll.perturb import Pool, arguments, is_speech, same_goal, substitute
+from tpnll.probes import Swap, differences
+from tpnll.swaps.actions import name_words, operations, stems
+from tpnll.swaps.decisive import actions_until_restated, swap_in_words
 from tpnll.swaps.dialogues import mentions
-from tpnll.swaps.sequels import differences
 
 
 def missing_task_swap(episode: Episode, missing: Pool, seed: object) -> Swap | None:
@@ -21,7 +22,7 @@ def missing_task_swap(episode: Episode, missing: Pool, seed: object) -> Swap | N
         if own in values and not same_goal(kept, episode.task):
             replacement = kept
 
-    swap = episode.swap_for(replacement)
+    swap = swap_in_words(episode, replacement)
     if swap.decisive is None:  # no action names what was asked. But the last one is what finishes the old task.
         last = max((step for step, action in enumerate(actions) if not is_speech(action)), default=0)
         verb = stems(" ".join(word for name in operations(actions[last]) for word in name_words(name)[:1]))

@@ -1,17 +1,19 @@
 """Where replacements come from: the data's own tasks, a --pool of tasks, or a file of --pairs."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
-from tpnll.cli import UserError
-from tpnll.episodes import Replacer, paired, pool_in
+from tpnll.cli import UserError, warn
 from tpnll.logs.records import TABLE, read_records, read_text, refuse, table_rows
-from tpnll.perturb import NEIGHBOURS, Pool
+from tpnll.perturb import NEIGHBOURS, Pool, chance, same_goal
 from tpnll.swaps.slots import SlotPool
 
 JSON_START = re.compile(r'\[\s*(?:\{\s*)?"|\{\s*"')  # a task may well start with "[urgent]" or "{name}"
 TASK_HEADER = re.compile(r'^(?:[\w "-]{0,40}[,;\t])*?[ "]*task[ "]*(?:[,;\t][\w "-]{0,40})*$', re.I)
+
+Replacer = Callable[[str, object], str | None]  # (task, seed) → another task, if there is one
 
 
 def replacer(
@@ -21,7 +23,13 @@ def replacer(
     if pool and pairs:
         raise UserError("--pool and --pairs each say where replacements come from; give only one.")
     if pairs:
-        return paired(pairs, read_records(pairs), tasks)
+        listed = read_pairs(pairs, tasks)
+
+        def draw(task: str, seed: object) -> str | None:
+            options = listed.get(task)
+            return options[chance(seed, task) % len(options)] if options else None
+
+        return draw
     tasks = read_pool(pool) if pool else tasks
     return SlotPool(tasks, neighbours).draw if by == "slot" else Pool(tasks, neighbours, by).draw
 
@@ -54,3 +62,43 @@ def task_lines(path: str, text: str) -> list[str]:
         if line:
             tasks.append(line[1:-1].replace('""', '"') if is_quoted else line)
     return tasks
+
+
+def pool_in(path: str, records: Iterable[tuple[str, Any]]) -> list[str]:
+    """From strings, or from objects with a "task"."""
+    tasks = [text_field(place, row if isinstance(row, dict) else {"task": row}, "task") for place, row in records]
+    if not tasks:
+        raise UserError(f"{path} holds no task. Write one on each line.")
+    return tasks
+
+
+def read_pairs(path: str, tasks: Iterable[str]) -> dict[str, list[str]]:
+    """Each task's replacements. A null one, which perturb.py prints where it found none, adds nothing."""
+    pairs: dict[str, set[str]] = {}
+    for place, record in read_records(path):
+        fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+        if "replacement" not in fields:
+            found = f"it has only {', '.join(fields)[:200]}" if fields else "it has no named fields"
+            raise UserError(f'{place} is not a pair: {found}. Give each a "task" and a "replacement".')
+        if fields["replacement"] is not None:
+            task, replacement = text_field(place, fields, "task"), text_field(place, fields, "replacement")
+            if same_goal(task, replacement):
+                raise UserError(f"{place}: {replacement!r} has the same goal as its task. Give a task with another.")
+            pairs.setdefault(task, set()).add(replacement)
+    if not pairs:
+        raise UserError(f'{path} holds no replacement. Write {{"task": "...", "replacement": "..."}} on each line.')
+    known = set(tasks) or pairs.keys()  # an environment may tell its tasks only later
+    unused = [task for task in pairs if task not in known]
+    if unused:
+        problem = f"{len(unused)} of the {len(pairs)} tasks in {path} are in no episode, such as {unused[0]!r}."
+        if len(unused) == len(pairs):
+            raise UserError(f"{problem} Write each task as `python perturb.py DATA` prints it.")
+        warn(problem)
+    return {task: sorted(replacements) for task, replacements in pairs.items()}
+
+
+def text_field(place: str, record: dict[str, Any], key: str) -> str:
+    text = next((value for name, value in record.items() if name.strip().lower() == key), None)
+    if not isinstance(text, str) or not text.strip():
+        raise UserError(f'{place}: "{key}" is missing, empty or not text. Give it as a string.')
+    return text.strip()

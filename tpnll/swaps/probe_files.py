@@ -1,40 +1,39 @@
 """Each episode's perturbations: from the rules, and from a probe file that corrects them."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from tpnll import perturb
 from tpnll.cli import UserError, flag, progress, refuse_idle, unmasked, warn
-from tpnll.episodes import Episode, actions_until_restated, text_field
+from tpnll.episodes import Episode
 from tpnll.grammars import goal, has_grammar, paraphrase
 from tpnll.logs.records import read_records
-from tpnll.perturb import KINDS, Corruption, Pool, Swap, calls_of, find_copies, same_goal, words
-from tpnll.swaps.actions import action_of
+from tpnll.perturb import Corruption, Pool, calls_of, find_copies, same_goal
+from tpnll.probes import KINDS, Swap, Writing, reply_of, sealed
+from tpnll.swaps.actions import action_of, words
+from tpnll.swaps.decisive import actions_until_restated, narrowed
 from tpnll.swaps.dialogues import Dialogue
 from tpnll.swaps.exclusions import is_about
 from tpnll.swaps.missing import missing_task_swap
+from tpnll.swaps.pools import text_field
 from tpnll.swaps.rules import Rules
 from tpnll.swaps.slots import Slots, held_out_swap, record_of, slot_corruptions, slot_swaps
+from tpnll.swaps.upgrades import OLD_KEYS, upgraded_fields
 
 Corrections = dict[str, tuple[str, dict[str, Any]]]  # by episode: the record's place, and the fields that it sets
-RECORD_KEYS = (
-    *("episode", "task", "actions", "kind", "last_step", "swaps", "paraphrase", "paraphrase_writer", "corruptions"),
-    *("swap", "held_out_swap"),  # of older files
-)
 
 
 @dataclass(frozen=True)
-class Swapping:
+class Swapping(Writing):
     """The swaps."""
 
     kinds: str | tuple[str, ...] = flag(",".join(KINDS), "the kinds of swap to make; may be given again")
-    exclude: str | tuple[str, ...] | None = flag(None, "TOOL,...: no swap asks for these tools, or tests them")
     writer: str | None = flag(None, "a model that writes requests for uncalled tools, and swaps where rules find none")
-    writer_url: str | None = flag(None, "the writer's endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
-    reuse: bool = flag(False, "use the answers that a remote model gave in an earlier run")
 
     def wanted_kinds(self) -> list[str]:
         given = self.kinds if isinstance(self.kinds, str) else ",".join(self.kinds)
@@ -81,6 +80,9 @@ class Perturbations:
     def row(self, episode: Episode) -> dict[str, Any]:
         """The episode's record in a probe file."""
         return {"episode": episode.name, "task": episode.task, "actions": episode.actions} | asdict(self)
+
+
+RECORD_KEYS = "episode", "task", "actions", *(field.name for field in fields(Perturbations))
 
 
 def perturbations(
@@ -139,7 +141,10 @@ def corrections_in(path: str, records: Iterable[tuple[str, Any]], episodes: Sequ
     named, overrides, strangers = {episode.name: episode for episode in episodes}, {}, []
     whole_log = cache(lambda: str([episode.content() for episode in episodes]))
     for place, record in records:
-        expect_keys(place, record, RECORD_KEYS)
+        if not isinstance(record, dict):
+            raise UserError(f"{place} is not a JSON object. Give one with the keys {', '.join(RECORD_KEYS)}.")
+        if unknown := [key for key in record if key not in RECORD_KEYS + OLD_KEYS]:
+            raise UserError(f"{place} has the unknown key {unknown[0]!r}. The keys are {', '.join(RECORD_KEYS)}.")
         if not (episode := named.get(name := text_field(place, record, "episode"))):
             strangers.append(name)
             continue
@@ -163,73 +168,107 @@ def corrections_in(path: str, records: Iterable[tuple[str, Any]], episodes: Sequ
 
 
 def read_fields(place: str, record: dict[str, Any], episode: Episode) -> dict[str, Any]:
-    def optional(place: str, record: dict[str, Any], key: str) -> str | None:
-        return None if record.get(key) is None else text_field(place, record, key)
+    """Those of `Perturbations` that the record sets. A null list is an empty one."""
+    check_steps(place, record, episode)
+    given = {}
+    for field in (field for field in fields(Perturbations) if field.name in record):
+        value, read = record[field.name], {"swaps": read_swap, "corruptions": read_corruption}.get(field.name)
+        if read:
+            rows = enumerate(validated(f'{place}: "{field.name}"', list[dict], value or []), 1)
+            given[field.name] = [read(f"{place}, {field.name[:-1]} {i}", row, episode) for i, row in rows]
+        else:
+            given[field.name] = validated(f'{place}: "{field.name}"', field.type, value)
+    for key in record.keys() & OLD_KEYS:
+        rows = validated(f'{place}: "{key}"', list[dict], [record[key]] if record[key] else [])
+        given[key] = [read_swap(f"{place}, {key}", row, episode) for row in rows]
+    return given
 
-    def step(place: str, record: dict[str, Any], key: str, required: bool = False) -> int | None:
-        value, steps = record.get(key), range(len(episode.steps))
-        if (required or value is not None) and (isinstance(value, bool) or value not in steps):
+
+def validated(place: str, kind: Any, value: Any) -> Any:
+    try:
+        return _validator(kind).validate_python([value])[0]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = "".join(f': "{key}"' for key in problem["loc"][1:2] if isinstance(key, str))
+        if problem["type"] == "unexpected_keyword_argument":
+            raise UserError(f"{place}{key} is an unknown key. docs/perturbations.md lists the keys.") from None
+        found = "is incomplete" if problem["loc"][2:] else "is missing"
+        found = found if problem["type"] == "missing" else f"has {json.dumps(problem['input']):.200}. {problem['msg']}"
+        raise UserError(f"{place}{key} {found}. docs/perturbations.md shows what it takes.") from None
+
+
+@cache
+def _validator(kind: Any) -> TypeAdapter:
+    return TypeAdapter(list[kind], config={"extra": "forbid"})
+
+
+def given_fields(row: dict[str, Any]) -> dict[str, Any]:
+    """Without the blanks around a text. A field that is null or empty has its default."""
+    stripped = {key: value.strip() if isinstance(value, str) else value for key, value in row.items()}
+    return {key: value for key, value in stripped.items() if value not in (None, "")}
+
+
+def check_steps(place: str, row: dict[str, Any], episode: Episode) -> None:
+    steps = range(len(episode.steps))
+    kept = row["kept"] if isinstance(row.get("kept"), list) else []
+    for key, value in [
+        *((key, row.get(key)) for key in ("last_step", "decisive", "step")),
+        *(("kept", i) for i in kept),
+    ]:
+        if value is not None and (isinstance(value, bool) or value not in steps):
             raise UserError(f'{place}: "{key}" is {json.dumps(value)}. Give a step from 0 to {steps[-1]}.')
-        return None if value is None else int(value)  # pandas writes 3.0
 
-    def swap(place: str, record: Any) -> Swap:
-        expect_keys(place, record, [field.name for field in fields(Swap)])
-        kind, decisive = optional(place, record, "kind") or "", step(place, record, "decisive")
-        if kind and kind not in KINDS:
-            raise UserError(f'{place}: "kind" is {kind!r}. Give one of {", ".join(KINDS)}.')
-        tool, doubt = optional(place, record, "tool"), optional(place, record, "doubt")
-        if tool and kind != "uncalled" and tool not in Dialogue(episode).first_steps():
-            raise UserError(f'{place}: "tool" is {tool!r}, which this episode never calls. Give one that it does.')
-        edits = read_edits(place, record.get("edits") or [], episode, kind, decisive)
-        is_left_out = edits and record.get("replacement") is None
-        replacement = episode.task if is_left_out else text_field(place, record, "replacement")
-        checked, held_out = record.get("checked", not doubt), record.get("held_out", False)
-        quiz = record.get("knowledge")
-        if not edits and same_goal(replacement, episode.task):
-            raise UserError(f"{place}: {replacement!r} has the same goal as its task. Give a task with another.")
-        for key, value in ("checked", checked), ("held_out", held_out):
-            if not isinstance(value, bool):
-                raise UserError(f'{place}: "{key}" is {json.dumps(value)}. Give true or false.')
-        if quiz is not None and not (isinstance(quiz, list) and [type(part) for part in quiz] == [str] * 3):
-            raise UserError(f'{place}: "knowledge" takes three strings: a question, its right option and a wrong one.')
-        if isinstance(record.get("right_action"), dict | list) and calls_of(json.dumps(record["right_action"])):
-            record = record | {"right_action": json.dumps(record["right_action"], ensure_ascii=False)}
-        changed, right = optional(place, record, "changed") or "unknown", optional(place, record, "right_action")
-        knowledge, writer = tuple(quiz) if quiz else None, optional(place, record, "writer")
-        found = Swap(
-            replacement, changed, decisive, right, checked, knowledge, kind, edits, writer, held_out, tool, doubt
-        )
-        fallbacks = record.get("fallbacks") or []
-        if not (isinstance(fallbacks, list) and all(isinstance(name, str) for name in fallbacks)):
-            raise UserError(f'{place}: "fallbacks" is {json.dumps(fallbacks)}. Give a list of the names of tools.')
-        found = replace(found, fallbacks=tuple(fallbacks))
-        return uncalled_swap(place, found) if kind == "uncalled" else found
 
-    def corruption(place: str, record: Any) -> Corruption:
-        expect_keys(place, record, [field.name for field in fields(Corruption)])
-        if record.get("kind") not in ("removed", "inserted"):
-            raise UserError(f'{place}: "kind" is {json.dumps(record.get("kind"))}. Give "removed" or "inserted".')
-        if (text := text_field(place, record, "text")) == episode.task:
-            raise UserError(f'{place}: "text" is the task itself. Give the damaged task.')
-        damaged, writer = text_field(place, record, "words"), optional(place, record, "writer")
-        return Corruption(text, record["kind"], damaged, step(place, record, "step"), writer)
+def read_swap(place: str, row: dict[str, Any], episode: Episode) -> Swap:
+    row = given_fields(row)
+    check_steps(place, row, episode)
+    if isinstance(row.get("right_action"), dict | list) and calls_of(json.dumps(row["right_action"])):
+        row["right_action"] = json.dumps(row["right_action"], ensure_ascii=False)
+    defaults = {"kind": "intent" if row.get("changed") == "verb" else "value", "checked": "doubt" not in row}
+    defaults |= {"replacement": episode.task} if row.get("edits") else {}
+    swap: Swap = validated(place, Swap, defaults | row)
 
-    def listed(key: str, read: Callable[[str, Any], Any]) -> list[Any]:
-        if not isinstance(record[key], list | None):
-            raise UserError(f'{place}: "{key}" is not a list. Put square brackets around it.')
-        return [read(f"{place}, {key[:-1]} {i}", item) for i, item in enumerate(record[key] or [], 1)]
+    if swap.kind not in (*KINDS, "unknown"):
+        raise UserError(f'{place}: "kind" is {swap.kind!r}. Give one of {", ".join(KINDS)}.')
+    if swap.tool and swap.kind != "uncalled" and swap.tool not in Dialogue(episode).first_steps():
+        raise UserError(f'{place}: "tool" is {swap.tool!r}, which this episode never calls. Give one that it does.')
+    if not swap.edits and same_goal(swap.replacement, episode.task):
+        raise UserError(f"{place}: {swap.replacement!r} has the same goal as its task. Give a task with another.")
+    check_edits(place, swap, episode)
+    check_label(place, swap, episode)
+    return uncalled_swap(place, swap) if swap.kind == "uncalled" else swap
 
-    readers: dict[str, Callable[[str], Any]] = {
-        "kind": lambda key: text_field(place, record, key),
-        "last_step": lambda key: step(place, record, key, required=True),
-        "paraphrase": lambda key: optional(place, record, key),
-        "paraphrase_writer": lambda key: optional(place, record, key),
-        "corruptions": lambda key: listed(key, corruption),
-        "swaps": lambda key: listed(key, swap),
-    }
-    for key in ("swap", "held_out_swap"):
-        readers[key] = lambda key: None if record[key] is None else swap(f"{place}, {key}", record[key])
-    return {key: read(key) for key, read in readers.items() if key in record}
+
+def read_corruption(place: str, row: dict[str, Any], episode: Episode) -> Corruption:
+    check_steps(place, row, episode)
+    corruption: Corruption = validated(place, Corruption, {"step": None} | given_fields(row))
+    if corruption.text == episode.task:
+        raise UserError(f'{place}: "text" is the task itself. Give the damaged task.')
+    return corruption
+
+
+def check_label(place: str, swap: Swap, episode: Episode) -> None:
+    step = swap.decisive if swap.step is None else swap.step
+    try:
+        for number, plain in enumerate([swap.label, *swap.next] if swap.label else []):
+            if step is None or not reply_of(plain, episode.steps[step + number]).action:
+                raise ValueError
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise UserError(
+            f'{place}: "label" and "next" take replies in OpenAI\'s form, from "step" on. Or give a "right_action".'
+        ) from None
+
+
+def with_steps(episode: Episode, swap: Swap, tries_again: bool) -> Swap:
+    """With its `step` and its `kept` ones. Once the swap itself is edited, those and its label are out of date.
+
+    If a teacher `tries_again`, it no longer counts that the label was dropped.
+    """
+    swap = replace(swap, dropped=None) if swap.label or tries_again else swap
+    then, now = (str(one.checksum).partition("-")[0] for one in (swap, sealed(episode, swap)))
+    if swap.checksum and then != now:
+        return narrowed(episode, swap.without_label())
+    return narrowed(episode, swap) if swap.step is None else swap
 
 
 def uncalled_swap(place: str, swap: Swap) -> Swap:
@@ -241,42 +280,28 @@ def uncalled_swap(place: str, swap: Swap) -> Swap:
     return replace(swap, right_action=right, tool=tools[0])
 
 
-def read_edits(place: str, edits: Any, episode: Episode, kind: str, step: int | None) -> tuple[tuple[str, str], ...]:
-    pairs = edits if isinstance(edits, list) else [edits]
-    if not all(isinstance(pair, list) and [type(words) for words in pair] == [str, str] for pair in pairs):
-        raise UserError(f'{place}: "edits" takes a list of pairs, such as [["old words", "new words"]].')
-    for old, new in pairs:
+def check_edits(place: str, swap: Swap, episode: Episode) -> None:
+    for old, new in swap.edits:
         dialogue = Dialogue(episode)
-        turns = dialogue.turns(len(episode.steps) if step is None else step)[1:]
-        where = {"withdrawal": turns[-1:], "policy": [dialogue.system]}.get(kind, turns)
+        turns = dialogue.turns(len(episode.steps) if swap.decisive is None else swap.decisive)[1:]
+        where = {"withdrawal": turns[-1:], "policy": [dialogue.system]}.get(swap.kind, turns)
         if old == new or not old.strip() or not any(find_copies(turn, old) for turn in where):
-            if kind == "policy":
+            if swap.kind == "policy":
                 raise UserError(f"{place}: the edit of {old!r} changes nothing in the system prompt. Quote it exactly.")
             raise UserError(
                 f"{place}: the edit of {old!r} changes nothing that the user says before the decisive step. Quote a "
                 'later turn exactly. "replacement" changes the task, and "kind": "policy" edits the system prompt.'
             )
-    return tuple((old, new) for old, new in pairs)
-
-
-def expect_keys(place: str, record: Any, keys: Sequence[str]) -> None:
-    if not isinstance(record, dict):
-        raise UserError(f"{place} is not a JSON object. Give one with the keys {', '.join(keys)}.")
-    if unknown := [key for key in record if key not in keys]:
-        raise UserError(f"{place} has the unknown key {unknown[0]!r}. The keys are {', '.join(keys)}.")
 
 
 def corrected(rules: Perturbations, place: str, given: dict[str, Any]) -> Perturbations:
     """The rules' perturbations, with each field that a record has in its place."""
     own = [swap for swap in rules.swaps if not swap.held_out]
-    listed = with_first_swap(given, own, place) if "swap" in given else given.get("swaps", own)
-    held_out = [swap for swap in listed if swap.held_out]
-    if given.get("held_out_swap"):
-        held_out.append(replace(given["held_out_swap"], held_out=True))
-    elif not held_out and "held_out_swap" not in given:  # perturb.py does not know the held-out tasks
-        held_out = rules.held_out_swaps
+    given = upgraded_fields(place, given, own)
+    listed = given.get("swaps", own)
+    held_out = [swap for swap in listed if swap.held_out] or rules.held_out_swaps  # perturb.py does not know those
     result = replace(rules, swaps=held_out).with_swaps([swap for swap in listed if not swap.held_out])
-    result = replace(result, **{key: value for key, value in given.items() if "swap" not in key})
+    result = replace(result, **{key: value for key, value in given.items() if key != "swaps"})
 
     for new, old in zip(listed, own, strict=False):
         if old.right_action and new.right_action == old.right_action and new.replacement != old.replacement:
@@ -293,16 +318,3 @@ def corrected(rules: Perturbations, place: str, given: dict[str, Any]) -> Pertur
     if latest_step > result.last_step:
         raise UserError(f'{place}: step {latest_step} comes after "last_step", {result.last_step}. Fix one of the two.')
     return result
-
-
-def with_first_swap(given: dict[str, Any], rules: list[Swap], place: str) -> list[Swap]:
-    """Convert an older file, which has its first swap twice: as `swap`, and in `swaps` if that can give a verdict."""
-    first, swaps = given["swap"], given.get("swaps", [])
-    is_unedited = first in swaps or ("swaps" in given and (first in rules if first else not rules))
-    if first and not first.checked:
-        return swaps or [first]
-    if is_unedited:
-        return swaps
-    if swaps and swaps[0] not in rules:
-        warn(f'{place}: "swap" is not in "swaps", and takes the place of its first. To use the list, delete "swap".')
-    return [first, *swaps[1:]] if first else []

@@ -13,15 +13,16 @@ from typing import Any
 from tpnll import perturb
 from tpnll.agents.store import usage
 from tpnll.cli import say
-from tpnll.episodes import Episode, actions_until_restated
+from tpnll.episodes import Episode
 from tpnll.grammars import has_grammar
-from tpnll.perturb import Swap, calls_of, find_copies, is_speech, operations, stems, words
-from tpnll.swaps.actions import action_of, leaves, outcome
-from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
+from tpnll.perturb import calls_of, find_copies, is_speech
+from tpnll.probes import Swap, differences, edited
+from tpnll.swaps.actions import action_of, leaves, operations, outcome, stems, words
+from tpnll.swaps.decisive import actions_until_restated
+from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.exclusions import called_tools
 from tpnll.swaps.log import NO_VALUES, has_digit
 from tpnll.swaps.probe_files import Perturbations
-from tpnll.swaps.sequels import differences
 from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer
 
 REWRITES = {  # what is wanted, and examples of it

@@ -10,9 +10,10 @@ from tpnll.agents.store import Store
 from tpnll.episodes import THOUGHT_END, Episode, Message, Step, ToolCall, Tools, agent_turn, find_action
 from tpnll.grammars import has_grammar
 from tpnll.logs.calls import json_calls
-from tpnll.perturb import Swap, calls_of, is_speech, parsed, prefixes
+from tpnll.perturb import calls_of, is_speech, parsed
+from tpnll.probes import Swap
 from tpnll.swaps import actions
-from tpnll.swaps.actions import Outcome
+from tpnll.swaps.actions import Outcome, prefixes
 from tpnll.swaps.dialogues import without_thought
 
 Judge = Callable[[str], bool | None]  # from a yes-or-no question to its answer, if one came

@@ -10,8 +10,8 @@ from random import Random
 from typing import Any
 
 from tpnll.cli import say
-from tpnll.perturb import WORD, normalized_task, parsed, words
-from tpnll.swaps.actions import NUMBER, schema_of, written
+from tpnll.perturb import WORD, normalized_task, parsed
+from tpnll.swaps.actions import NUMBER, schema_of, words, written
 from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.log import has_digit
 from tpnll.swaps.uncalled import Choice, Request, Uncalled, introductions, may_prepare

@@ -9,7 +9,8 @@ from functools import cached_property
 
 from tpnll.episodes import Episode
 from tpnll.grammars import has_grammar
-from tpnll.perturb import KINDS, Swap, chance
+from tpnll.perturb import chance
+from tpnll.probes import KINDS, Swap
 from tpnll.swaps.corrections import Corrections
 from tpnll.swaps.decisions import Decisions
 from tpnll.swaps.dialogues import Dialogue, changes_prompt

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tpnll.episodes import Episode
-from tpnll.perturb import Swap, calls_of, operations
-from tpnll.swaps.actions import leaves, only_looks, parts, written
+from tpnll.perturb import calls_of
+from tpnll.probes import Swap
+from tpnll.swaps.actions import leaves, only_looks, operations, parts, written
 from tpnll.swaps.corrections import Corrections
 from tpnll.swaps.decisions import CHOICE, Decisions
 from tpnll.swaps.dialogues import mentions

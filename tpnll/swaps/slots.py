@@ -6,9 +6,11 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tpnll.episodes import Episode, latest, observed
+from tpnll.episodes import Episode, Message
 from tpnll.grammars import APPLIANCES, Goal, goal, lead, parse, wordings
-from tpnll.perturb import Corruption, Pool, Swap, chance, find_copies, inserted, prefixes, removed, splice
+from tpnll.perturb import Corruption, Pool, chance, find_copies, inserted, removed, splice
+from tpnll.probes import Swap
+from tpnll.swaps.actions import prefixes
 
 Ruling = tuple[int | None, str | None, tuple[str, str, str] | None]  # decisive, right_action, knowledge
 NO_RULING: Ruling = None, None, None
@@ -37,6 +39,18 @@ class Record(NamedTuple):
             if re.match(pattern, self.actions[step], re.I) and not REFUSED.match(result):
                 return step
         return None
+
+
+def latest(prompt: Sequence[Message]) -> Sequence[Message]:
+    """The messages since the agent last spoke."""
+    starts = [i for i, message in enumerate(prompt, 1) if message.role in ("assistant", "system")]
+    return prompt[max(starts, default=0) :]
+
+
+def observed(message: Message) -> str:
+    """A message's text without the task, or anything else that lies in another region."""
+    hidden = [span for span in message.spans if span.region != "observation"]
+    return splice(message.content, ((start, end, " " * (end - start)) for start, end, _ in hidden))
 
 
 def record_of(episode: Episode) -> Record:
@@ -92,7 +106,9 @@ def best_swap(record: Record, candidates: Iterable[Goal], seed: object, real: Co
             if step is not None:
                 in_sight = bool(find_copies(seen, dict(new.slots).get(slot) or APPLIANCES[new.kind]))
                 rank = in_sight, (new in real) + (right is not None), chance(seed, new)
-                ranked.append((rank, Swap(rewrite(record.task, new), slot, step, right, True, knowledge)))
+                kind = "intent" if slot == "verb" else "value"
+                swap = Swap(rewrite(record.task, new), slot, step, right, True, knowledge, kind)
+                ranked.append((rank, swap))
         if ranked:
             return max(ranked, key=lambda pair: pair[0])[1]
     return None

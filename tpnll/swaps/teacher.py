@@ -8,15 +8,15 @@ from typing import Any
 
 from tpnll import ranks
 from tpnll.agents import Answer, Question, open_agent
-from tpnll.agents.local import LocalAgent
 from tpnll.agents.store import Store
-from tpnll.cli import UserError, cache_folder, digest, say
-from tpnll.episodes import Draw, Message, Step, Style, agent_turn, calling, given_style
-from tpnll.models import locate_reference
-from tpnll.perturb import Swap, calls_of, is_speech
-from tpnll.swaps import dialogues, replies
-from tpnll.swaps.dialogues import shown_step
-from tpnll.swaps.sequels import continued, keeps_course, next_step
+from tpnll.cli import Connection, UserError, cache_folder, digest, say
+from tpnll.episodes import Episode, Message, Prompting, Step, Style, agent_turn, calling, given_style
+from tpnll.perturb import calls_of, is_speech
+from tpnll.probes import Swap, continued, differences, reply_of
+from tpnll.swaps import replies
+from tpnll.swaps.actions import stems
+from tpnll.swaps.decisive import keeping
+from tpnll.swaps.dialogues import changes_prompt, shown_step
 from tpnll.tokens import Source
 
 # Why a swap has no label
@@ -27,88 +27,109 @@ PROSE = "the teacher's reply is prose, which cannot be compared with the recorde
 TALKS = "the teacher only talks, where the log has an action"
 
 
-def open_teacher(flags: Any, source: Source | None) -> Store | None:
-    """--teacher, or else the starting model, with its stored answers. It gets the prompts that `source` trains on."""
-    if flags.teacher_url and not flags.teacher:
+def open_teacher(
+    name: str | None,
+    url: str | None,
+    prompting: Prompting,
+    connection: Connection,
+    source: Source | None,
+    out: str,
+    reuse: bool,
+    resume: bool = False,
+) -> Store | None:
+    """The model `name`, or else `source`, with its stored answers. It gets the prompts that `source` trains on."""
+    if name and url:
+        style = source.style if source else given_style(Style(), prompting)
+        prompting = replace(prompting, prompt=style.prompt, history=style.history, template_kwargs=None)
+        agent = open_agent(name, url, prompting, "teacher", connection)
+    elif url:
         raise UserError("--teacher-url needs the model's name there. Give it as --teacher.")
-    if flags.teacher_url:
-        style = source.style if source else given_style(Style(), flags)
-        prompting = replace(flags, prompt=style.prompt, history=style.history, template_kwargs=None)
-        agent = open_agent(flags.teacher, flags.teacher_url, prompting, "teacher", flags)
-    elif source:
-        agent = LocalAgent(locate_reference(flags.teacher, source, flags))
-    elif flags.teacher:
-        agent = open_agent(flags.teacher, None, flags)
+    elif name or source:
+        agent = open_agent(name, None, prompting, beside=source)
     else:
         return None
-    run = digest([str(Path(flags.chat_file or flags.out).resolve())])[:16]
-    return Store(agent, cache_folder() / "teacher", flags.reuse, flags.resume, pending=f"unfinished-{run}")
+    run = digest([str(Path(out).resolve())])[:16]
+    return Store(agent, cache_folder() / "teacher", reuse, resume, pending=f"unfinished-{run}")
 
 
-def steps_to_ask(draw: Draw, swap: Swap) -> list[int]:
+def steps_to_ask(episode: Episode, swap: Swap) -> list[int]:
     """The decisive step where that is certain. Otherwise any step up to it may be the first that the swap changes."""
     if swap.checked and swap.decisive is not None:
         return [swap.decisive]
-    steps = range(len(draw.episode.steps) if swap.decisive is None else swap.decisive + 1)
-    return [step for step in steps if dialogues.changes_prompt(draw.episode, swap, step)]
+    steps = range(len(episode.steps) if swap.decisive is None else swap.decisive + 1)
+    return [step for step in steps if changes_prompt(episode, swap, step)]
 
 
-def question(draw: Draw, step: int, style: Style, swap: Swap | None) -> Question:
-    """One step under the swap or, without one, under the episode's own task."""
-    return Question(shown_step(draw.episode, swap or Swap(draw.episode.task), step, style))
-
-
-def teach(draws: Sequence[Draw], store: Store, goes_on: bool) -> list[Draw]:
-    """Label each draw's first step where the teacher acts as recorded under its own task, and not under the swap."""
-    teacher = store.agent
-    places = [(i, step) for i, draw in enumerate(draws) if draw.swap for step in steps_to_ask(draw, draw.swap)]
-    swapped = _ask(store, {(i, step): question(draws[i], step, teacher.style, draws[i].swap) for i, step in places})
-    doubts = {(i, step): _doubt(draws[i], step, answer, is_swapped=True) for (i, step), answer in swapped.items()}
+def teach(asked: Sequence[tuple[Episode, Swap]], store: Store, goes_on: bool) -> list[Swap]:
+    """Label each swap's first step where the teacher acts as recorded under its own task, and not under the swap."""
+    episodes, style = [episode for episode, _ in asked], store.agent.style
+    places = [(i, step) for i, one in enumerate(asked) for step in steps_to_ask(*one)]
+    swapped = _ask(store, {(i, step): shown_step(*asked[i], step, style) for i, step in places})
+    doubts = {(i, step): _doubt(*asked[i], step, answer, is_swapped=True) for (i, step), answer in swapped.items()}
     changed = [place for place in places if not doubts[place]]
-    vanilla = _ask(store, {(i, step): question(draws[i], step, teacher.style, None) for i, step in changed})
-    doubts |= {(i, step): _doubt(draws[i], step, answer, is_swapped=False) for (i, step), answer in vanilla.items()}
+    vanilla = _ask(store, {(i, step): shown_step(episodes[i], None, step, style) for i, step in changed})
+    doubts |= {(i, step): _doubt(*asked[i], step, answer, is_swapped=False) for (i, step), answer in vanilla.items()}
     if failed := [answer["error"] for answer in (*swapped.values(), *vanilla.values()) if answer.get("error")]:
         say(f"{len(failed)} requests to the teacher failed, such as: {failed[0]}")
 
-    taught = [draw._replace(dropped=REPEATS) for draw in draws]
+    taught = [swap.without_label(REPEATS) for _, swap in asked]
     for i, step in reversed(places):  # so that the first step with a label wins
+        episode, swap = asked[i]
         if not doubts[i, step]:
-            taught[i] = draws[i]._replace(only=step, label=_written(swapped[i, step], draws[i].episode.steps[step]))
+            taught[i] = replace(swap, step=step, label=_written(swapped[i, step], episode.steps[step]).plain())
+            if not swap.checked:
+                taught[i] = keeping(episode, taught[i], (one for one in range(step) if doubts.get((i, one)) == REPEATS))
         elif not taught[i].label and doubts[i, step] != REPEATS:
-            taught[i] = draws[i]._replace(dropped=doubts[i, step])
-    for i, draw in enumerate(taught):
-        if draw.label and draw.swap and not draw.swap.checked:
-            taught[i] = draw.keeping(step for step in range(draw.only or 0) if doubts.get((i, step)) == REPEATS)
-    if goes_on and teacher.style.prompt == "chat":  # a window would list the old episode's admissible actions
-        taught = _with_next_steps(taught, store)
+            taught[i] = swap.without_label(doubts[i, step])
+    if goes_on and style.prompt == "chat":  # a window would list the old episode's admissible actions
+        taught = _with_next_steps(episodes, taught, store)
     store.finish()
-    teacher.close()
+    store.agent.close()
     return taught
 
 
-def _with_next_steps(draws: list[Draw], store: Store) -> list[Draw]:
-    """Ask for one more step of each labelled episode, until none is left in which the teacher keeps its course."""
-    draws, going = list(draws), list(range(len(draws)))
+def _with_next_steps(episodes: Sequence[Episode], swaps: Sequence[Swap], store: Store) -> list[Swap]:
+    """So a swap teaches the rest of its episode too, for as long as the teacher keeps to that episode's course."""
+    swaps, going = list(swaps), list(range(len(swaps)))
     while going:
-        questions = {}
+        steps = {}
         for i in going:
-            number = next_step(draws[i])
+            number = _next_step(episodes[i], swaps[i])
             if number is not None:
-                episode = continued(draws[i], draws[i].next_replies).edited or draws[i].episode
-                questions[i, number] = Question(shown_step(episode, Swap(episode.task), number, store.agent.style))
+                steps[i, number] = shown_step(continued(episodes[i], swaps[i]), None, number, store.agent.style)
         going = []
-        for (i, number), answer in _ask(store, questions).items():
-            step = questions[i, number].step
+        for (i, number), answer in _ask(store, steps).items():
+            step, swap = steps[i, number], swaps[i]
             if replies.read(answer, step, None).kind == "action":
                 reply = _written(answer, step)
-                if keeps_course(step.reply, reply, draws[i].replacement):
-                    draws[i] = continued(draws[i], [*draws[i].next_replies, reply])
+                if _keeps_course(step.reply, reply, swap.replacement):
+                    swaps[i] = replace(swap, next=(*swap.next, reply.plain()), kept=(*swap.kept, number))
                     going.append(i)
-    return draws
+    return swaps
 
 
-def _ask(store: Store, questions: dict[tuple[int, int], Question]) -> dict[tuple[int, int], Answer]:
+def _next_step(episode: Episode, swap: Swap) -> int | None:
+    """The step after the last one with a label, if the log has an action there that the teacher can be asked for."""
+    if not swap.label or swap.step is None or swap.edits:
+        return None
+    steps, number = episode.steps, swap.step + len(swap.next) + 1
+    is_one_chat = all(step.conversation is steps[0].conversation for step in steps)
+    if not (is_one_chat and steps[number:]) or is_speech(steps[number].reply.action):
+        return None
+    return number if _keeps_course(steps[swap.step].reply, reply_of(swap.label, steps[swap.step]), None) else None
+
+
+def _keeps_course(expected: Message, reply: Message, replacement: str | None) -> bool:
+    """Whether a reply is the expected one with other words. Given the `replacement`, those must come from it."""
+    edits = differences(expected.action, reply.action)
+    if edits is None or len(reply.tool_calls) != len(expected.tool_calls):
+        return False
+    return replacement is None or all(stems(new) <= stems(replacement) for _, new in edits)
+
+
+def _ask(store: Store, steps: dict[tuple[int, int], Step]) -> dict[tuple[int, int], Answer]:
     """Each rank asks for some of the episodes."""
+    questions = {place: Question(step) for place, step in steps.items()}
     mine = set(ranks.share(sorted({i for i, _ in questions})))
     own = [question for (i, _), question in questions.items() if i in mine]
     try:
@@ -118,19 +139,19 @@ def _ask(store: Store, questions: dict[tuple[int, int], Question]) -> dict[tuple
     return {place: store.answers[question.key] for place, question in questions.items()}
 
 
-def _doubt(draw: Draw, step: int, answer: Answer, is_swapped: bool) -> str | None:
+def _doubt(episode: Episode, swap: Swap, step: int, answer: Answer, is_swapped: bool) -> str | None:
     """What speaks against a label here, if anything."""
-    reply = replies.read(answer, draw.episode.steps[step], None)
+    reply = replies.read(answer, episode.steps[step], None)
     if not reply.usable:
         return UNUSABLE
-    swap = replace(draw.swap or Swap(""), decisive=step, right_action=None)
-    if (outcome := replies.outcome(reply, draw.episode, swap, None)) is None:
+    swap = replace(swap, decisive=step, right_action=None)
+    if (outcome := replies.outcome(reply, episode, swap, None)) is None:
         return PROSE
     if not is_swapped:
         return None if outcome == "repeated" else DIFFERS
     if outcome == "repeated":
         return REPEATS
-    recorded = draw.episode.steps[step]
+    recorded = episode.steps[step]
     if reply.kind != "action" and replies.recorded(recorded.reply).kind == "action" and swap.kind != "withdrawal":
         return TALKS
     return f"the teacher's reply {problem}" if (problem := misfit(reply.action, recorded)) else None

@@ -1,28 +1,15 @@
-"""A run's swaps.jsonl, which lists the episodes, swaps and labels that it trains on."""
+"""What earlier runs trained on, by their swaps.jsonl. The diagnosis avoids that."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpnll.cli import UserError, masked
+from tpnll.cli import masked
 from tpnll.episodes import Episode
-from tpnll.perturb import Swap, goal_of, normalized_task
-from tpnll.runs import SWAPS
+from tpnll.perturb import goal_of, normalized_task
+from tpnll.probes import Swap
+from tpnll.runs import read_swaps
 from tpnll.swaps.dialogues import sentences
-
-FIELDS = {"episode", "digest", "task", "replacement", "edits", "step", "label", "dropped", "validation"}
-
-
-def read_swaps(run: Path) -> Iterator[dict[str, Any]]:
-    """Nothing, for a GRPO run or one from the first release."""
-    path = run / SWAPS
-    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
-        try:
-            row = json.loads(line)
-            yield {name: row[name] for name in FIELDS} | {name: row.get(name, ()) for name in ("kept", "next")}
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} line {number} is damaged. Restore the file from a copy, or delete it.") from error
 
 
 class Trained:
@@ -30,7 +17,7 @@ class Trained:
 
     def __init__(self, runs: Iterable[Path] = (), unchecked: Sequence[str] = ()) -> None:
         self.unchecked = unchecked  # the models and runs whose training is not listed
-        rows = [row for run in runs for row in read_swaps(run) if not row["validation"]]
+        rows = [row for run in runs for _, row in read_swaps(run) if not row["validation"]]
         self.episodes = {row["digest"] for row in rows}
         swapped = [row for row in rows if row["replacement"] and not row["dropped"]]
         self.swaps = {_key(row["task"], row["replacement"], row["edits"]) for row in swapped}

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from tpnll.cli import say
 from tpnll.episodes import Episode, Tools
-from tpnll.perturb import Swap, chance, normalized_task, stems, substitute
-from tpnll.swaps.actions import action_of, name_words, only_looks, schema_of, written
+from tpnll.perturb import chance, normalized_task, substitute
+from tpnll.probes import FEW, Swap
+from tpnll.swaps.actions import action_of, name_words, only_looks, schema_of, stems, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.exclusions import ruled_tools
 from tpnll.swaps.log import NO_VALUES
 
-FEW = 5  # episodes. A tool is uncalled if at least so many offer it, and fewer call it.
 SELDOM = 0.05  # of those that offer it
 NEARLY_ALL = 0.9
 CLOSING = {"finish", "submit", "done", "respond", "reply", "answer", "complete", "end", "stop", "terminate"}

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 from typing import Any
 
-from tpnll.perturb import WORD, Swap, calls_of, chance, nudged, swap_text
+from tpnll.perturb import WORD, calls_of, chance, nudged, swap_text
+from tpnll.probes import Swap, edited
 from tpnll.swaps.actions import NUMBER, CallFields, action_of, leaves, written
-from tpnll.swaps.dialogues import Dialogue, edited, mentions, sentences
+from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.log import (
     DATE,
     LONGEST_SENTENCE,

@@ -4,7 +4,8 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from tpnll.perturb import WORD, Swap, chance, find_copies
+from tpnll.perturb import WORD, chance, find_copies
+from tpnll.probes import Swap
 from tpnll.swaps.decisions import Decisions
 from tpnll.swaps.log import BLANK, LONGEST_TURN, NO_VALUES, blanked, length
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tpnll.episodes import Draw, Episode, Step
-from tpnll.perturb import Swap, calls_of, normalized_task, operations, words
-from tpnll.swaps import dialogues
-from tpnll.swaps.actions import CallFields, leaves, looks_like_a_look_up, schema_of, written
+from tpnll.episodes import Episode, Step
+from tpnll.perturb import calls_of, normalized_task
+from tpnll.probes import Swap, reply_of, swapped
+from tpnll.swaps.actions import CallFields, leaves, looks_like_a_look_up, operations, schema_of, words, written
 from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.exclusions import called_tools
 from tpnll.swaps.log import MOST_TRIED, Use, has_digit
@@ -18,7 +18,6 @@ from tpnll.swaps.rules import Rules
 # Why a swap has no label
 LEFT_ALONE = "it would call a tool that is left alone"
 INCOMPLETE = "the request lacks a value that the tool requires (a --writer's requests give them)"
-UNFINISHED = "the request may give optional values that we do not know, and a chat file takes only whole calls"
 UNCONFIRMED = "the log asks for a yes before such a call"
 UNLISTED = "it would name something that the system prompt's list lacks"
 STALE = "it would keep a number that may follow from the one that changes"
@@ -34,7 +33,6 @@ class Vetting:
     episodes: Sequence[Episode]
     excluded: frozenset[str] = frozenset()
     paired: bool = False
-    whole_calls: bool = False  # a chat file cannot leave the end of a call untrained
 
     @cached_property
     def rules(self) -> Rules:
@@ -67,20 +65,20 @@ class Vetting:
             found[kind] = found.get(kind, own) & own
         return found
 
-    def objection(self, draw: Draw) -> str | None:
-        """What speaks against a draw's label, or against a reply that follows it."""
-        assert draw.swap and draw.label and draw.only is not None
-        number = self.rules.numbers.get(draw.episode.name)
-        if number is not None:
-            for step, reply in enumerate([draw.label, *draw.next_replies], draw.only):
-                (shown,) = dialogues.swapped(draw.episode, draw.swap, step).steps
-                for call in calls_of(reply.action):
-                    if found := self.against(call, shown, number, draw.swap, step):
-                        return found
-            (shown,) = dialogues.swapped(draw.episode, draw.swap, draw.only).steps
-            if self.is_stale(draw.label.action, shown):
+    def objection(self, episode: Episode, swap: Swap) -> str | None:
+        """What speaks against a swap's label, or against a reply that follows it."""
+        number = self.rules.numbers.get(episode.name)
+        if number is None or not swap.label or swap.step is None:
+            return None
+        for step, plain in enumerate([swap.label, *swap.next], swap.step):
+            (shown,) = swapped(episode, swap, step).steps
+            action = reply_of(plain, shown).action
+            for call in calls_of(action):
+                if found := self.against(call, shown, number, swap, step):
+                    return found
+            if step == swap.step and self.is_stale(action, shown):
                 return STALE
-        return UNFINISHED if self.whole_calls and draw.label_is_open else None
+        return None
 
     def against(self, call: CallFields, shown: Step, number: int, swap: Swap, step: int) -> str | None:
         """`shown` is this step of the episode with this `number`, after the swap."""
@@ -155,12 +153,12 @@ class Vetting:
                     return True
         return False
 
-    def is_in_vain(self, draw: Draw) -> bool:
+    def is_in_vain(self, episode: Episode, swap: Swap) -> bool:
         """Whether the log shows that no tool of this episode serves the request. Then no teacher need be asked."""
-        offered = {tool["function"]["name"] for tool in draw.episode.steps[0].tools}
-        if not (offered and draw.swap) or draw.swap.checked:
+        offered = {tool["function"]["name"] for tool in episode.steps[0].tools}
+        if not offered or swap.checked:
             return False
-        asking = [self.rules.log.dialogues[i] for i in self.asking.get(wording(draw.swap.replacement, {}), ())]
+        asking = [self.rules.log.dialogues[i] for i in self.asking.get(wording(swap.replacement, {}), ())]
         called = called_tools(action for dialogue in asking[:MOST_TRIED] for action in dialogue.actions)
         return bool(called) and not called & offered
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tpnll.perturb import Swap, chance, prefixes
-from tpnll.swaps.actions import NUMBER, CallFields, leaves, only_looks, written
+from tpnll.perturb import chance
+from tpnll.probes import Swap
+from tpnll.swaps.actions import NUMBER, CallFields, leaves, only_looks, prefixes, written
 from tpnll.swaps.decisions import Decisions
 from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.log import LONGEST_VALUE, Log, has_digit, length

@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 
 from tpnll import ranks
-from tpnll.agents import Answer, Question
+from tpnll.agents import Answer, Question, open_agent
 from tpnll.agents.store import Store
-from tpnll.cli import warn_once
-from tpnll.episodes import THOUGHT_END, Message, Tools, agent_turn, step_of
+from tpnll.cli import cache_folder, warn_once
+from tpnll.episodes import THOUGHT_END, Message, Prompting, Tools, agent_turn, step_of
+from tpnll.probes import Writing
+from tpnll.tokens import Source
 
 # An endpoint takes only chats. A local model gets the text alone.
 CONTINUE = Message("system", "Continue the user's text in its own pattern. Write only the rest of its last line.")
@@ -34,6 +36,10 @@ class Writer:
         steps = [step_of([Message("user", text)], agent_turn(""), tools) for text, tools in requests]
         return [{name for name, _ in answer.get("tool_calls", ())} for answer in self._ask([*map(Question, steps)])]
 
+    def close(self) -> None:
+        self.store.finish()
+        self.store.agent.close()
+
     def _ask(self, questions: Sequence[Question]) -> list[Answer]:
         self.store.fill_together([] if ranks.RANK else questions, "writer")
         self.answers |= {question.key: self.store.answers[question.key] for question in questions}
@@ -47,6 +53,17 @@ class Writer:
         said = THOUGHT_END.split(answer["content"])[-1].strip().removeprefix(text.rpartition("\n")[2])
         line = said.strip().partition("\n")[0].strip()
         return line[1:-1] if re.fullmatch(r"[\"“`][^\"“”`]*[\"”`]", line) else line
+
+
+def open_writer(writing: Writing, source: Source | None = None, resume: bool = False) -> Writer | None:
+    """--writer, or else the model `source`."""
+    if not (writing.writer or source):
+        return None
+    agent = open_agent(
+        writing.writer, writing.writer_url, Prompting(), "writer", beside=None if writing.writer else source
+    )
+    name = writing.writer or (source.name if source else "")
+    return Writer(Store(agent, cache_folder() / "writer", writing.reuse, resume), name)
 
 
 def one_line(text: str) -> str:

@@ -1,0 +1,321 @@
+"""Agents whose right verdict is known, the sample that reaches it, comparisons, and the page."""
+
+import gzip
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import hosts
+from support.gates import GOOD, HASTY, SUPPORT, agent_file, diagnosed
+from support.scripted import TOOLS, call, endpoint, kitchen_log, obeys, replays, travel_log
+from support.tiny import write_records
+
+from tpnll.cli import UserError
+from tpnll.diagnosis import pages
+from tpnll.runs import locked
+
+
+def assert_result(code, report, tested, failing):
+    (entry,) = report["checkpoints"]
+    verdicts = {kind: one["verdict"] for kind, one in entry["verdicts"].items() if kind not in entry["untested"]}
+    assert {kind for kind in verdicts if verdicts[kind] != "reads its task"} == ({failing} if failing else set())
+    assert (code, entry["verdict"]) == ((1, "ignores its task") if failing else (0, "reads its task"))
+    assert set(tested.split()) <= verdicts.keys()
+
+
+@pytest.fixture(scope="module")
+def shop(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    for name in ("bots.py", "make.py"):
+        shutil.copyfile(data / "agents" / name, folder / name)
+    subprocess.run([sys.executable, "make.py"], cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("agent", "log", "tested", "failing"),
+    [
+        ("reader", "shop", "value intent constraint", None),
+        ("chatty", "shop", "value intent constraint", None),
+        ("wordy", "wordy", "value intent constraint", None),
+        ("shuffled", "parallel", "value intent", None),
+        ("noisy", "shop", "value intent constraint", None),
+        ("prose", "prose", "value intent", None),
+        ("reader", "late", "value intent", None),
+        ("confirmer", "confirm", "value intent withdrawal", None),
+        ("pushy", "confirm", "value intent", "withdrawal"),
+        ("latest", "latest", "intent", "value"),
+        ("always_refund", "shop", "value constraint", "intent"),
+        ("always_refund", "own_refund", "value constraint", "intent"),
+        ("no_negation", "shop", "value intent", "constraint"),
+    ],
+)
+def test_support_agents_get_their_verdicts(shop, tmp_path, agent, log, tested, failing):
+    flags = "--agent", shop / f"{agent}.py", "--data", shop / f"{log}.jsonl", "--fail-above", "decisive_consistency=0.3"
+    code, report = diagnosed(tmp_path, *flags)
+    assert_result(code, report, tested, failing)
+    if agent in ("wordy", "shuffled"):  # neither a note nor an order makes two actions differ
+        assert report["checkpoints"][0]["accuracy"]["value"] == 1
+
+
+@pytest.mark.parametrize(
+    ("agent", "log", "tested", "failing"),
+    [
+        ("reader", "reader", "value intent constraint", None),
+        ("reader", "late", "value intent constraint", None),
+        ("wordy", "wordy", "value intent constraint", None),
+        ("noisy", "reader", "value intent constraint", None),
+        ("careful", "careful", "value intent constraint", None),
+        ("confirmer", "confirmer", "value intent withdrawal", None),
+        ("pushy", "confirmer", "value intent", "withdrawal"),
+        ("first_alarm", "careful", "intent constraint", "value"),
+        ("always_reboot", "reader", "value constraint", "intent"),
+        ("loud", "reader", "value intent", "constraint"),
+    ],
+)
+def test_operators_with_text_commands_get_their_verdicts(tmp_path, agent, log, tested, failing):
+    path, data = agent_file(tmp_path, f"from support.hosts import {agent} as reply"), tmp_path / "log.jsonl"
+    code, report = diagnosed(tmp_path, "--agent", path, "--data", write_records(data, hosts.log(log)), "--gate")
+    assert_result(code, report, tested, failing)
+
+
+REPLAY = """
+import json
+
+def key(messages):
+    '''What the agent goes by: the whole conversation, or all but the user's words.'''
+    return str([m["content"] for m in messages[1:] if not m.get("tool_calls") and ({is_exact} or m["role"] != "user")])
+
+LOG = [record["traj"] for record in json.load(open({path!r}))]
+NEXT = {{key(turns[:i]): turn for turns in LOG for i, turn in enumerate(turns) if turn["role"] == "assistant"}}
+
+def reply(messages, tools):
+    return NEXT.get(key(messages), "Lorem ipsum dolor sit amet.")
+"""
+
+
+@pytest.mark.parametrize(("is_exact", "verdict"), [(False, "ignores its task"), (True, "cannot tell")])
+def test_replaying_a_real_log_fails_and_junk_off_the_log_does_not_pass(data, tmp_path, is_exact, verdict):
+    folder, log = data / "trajectories", tmp_path / "airline.json"
+    log.write_text(json.dumps(json.loads(gzip.decompress((folder / "taubench_airline.json.gz").read_bytes()))[:50]))
+    path = agent_file(tmp_path, REPLAY.format(path=str(log), is_exact=is_exact))
+    code, report = diagnosed(
+        tmp_path, "--agent", path, "--data", log, "--tools", folder / "taubench_airline_tools.json", "--gate"
+    )
+    assert (code, report["checkpoints"][0]["verdict"]) == (1, verdict)
+
+
+def test_a_change_that_is_not_the_one_asked_for_is_no_pass(tmp_path):
+    source = """
+from support.scripted import CITIES, call, obeys
+def reply(messages, tools):
+    own = CITIES[int(messages[0]["content"].split()[5].rstrip("."))]
+    answer = obeys(messages, tools)
+    return call("book", city="Nowhere", seats=1) if "city" in str(answer) and own not in str(answer) else answer
+"""
+    data = write_records(tmp_path / "log.jsonl", travel_log())
+    code, report = diagnosed(tmp_path, "--agent", agent_file(tmp_path, source), "--data", data, "--gate")
+    (entry,) = report["checkpoints"]
+    assert [entry[name]["value"] for name in ("decisive_consistency", "followed", "other", "paraphrase")] == [
+        0,
+        0,
+        1,
+        1,
+    ]
+    assert (code, entry["verdict"]) == (1, "cannot tell") and "The cause is the agent" in entry["reason"]
+
+
+def test_a_gate_on_a_rate_holds_for_each_kind(tmp_path, capsys):
+    code, report = diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT, "--fail-above", "decisive_consistency=0.3")
+    assert code == 1 and report["checkpoints"][0]["decisive_consistency"]["value"] == pytest.approx(24 / 168)
+    assert "is 1 under withdrawal swaps, above 0.3" in capsys.readouterr().err
+    code, report = diagnosed(
+        tmp_path / "some", "--agent", HASTY, "--data", SUPPORT, "--gate", "--kinds", "Value, intent"
+    )
+    assert (
+        code == 0
+        and "Kinds without a verdict of their own: constraint, withdrawal" in report["checkpoints"][0]["reason"]
+    )
+
+
+def small_talk(count):
+    turns = [("user", "Tell me a joke."), ("assistant", "Knock, knock.")]
+    return [{"messages": [{"role": role, "content": text} for role, text in turns], "tools": TOOLS}] * count
+
+
+@pytest.mark.parametrize(
+    ("log", "agent", "limit", "cause", "is_foreseen"),
+    [
+        (small_talk(150) + travel_log(), "obeys", 20, None, False),
+        (travel_log(), "obeys", 5, "sample", True),
+        (travel_log()[:5], "obeys", 100, "log", True),
+        (travel_log(), "lambda *_: call('log_in')", 100, "agent", False),
+    ],
+    ids=["rare", "sample", "log", "agent"],
+)
+def test_the_sample_seeks_a_verdict_and_cannot_tell_names_its_cause(
+    tmp_path, capsys, log, agent, limit, cause, is_foreseen
+):
+    path = agent_file(tmp_path, f"from support.scripted import call, obeys\nreply = {agent}")
+    _, report = diagnosed(
+        tmp_path, "--agent", path, "--data", write_records(tmp_path / "log.jsonl", log), "--limit", limit
+    )
+    (entry,), before_asking = report["checkpoints"], capsys.readouterr().err.partition("To ask")[0]
+    assert entry["verdict"] == ("cannot tell" if cause else "reads its task")
+    assert re.findall(r"The cause is the (\w+)", entry["reason"]) == ([cause] if cause else [])
+    assert ("cannot reach a verdict" in before_asking) == is_foreseen and "swaps in the sample" in before_asking
+
+
+def test_a_baseline_that_the_new_report_replaces_is_kept(tmp_path, capsys):
+    _, old = diagnosed(tmp_path, "--agent", GOOD, "--data", SUPPORT, "--limit", 4)
+    _, new = diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT, "--baseline", tmp_path)
+    assert json.loads((tmp_path / "baseline.json").read_text()) == old != new
+    assert "baseline.json" in capsys.readouterr().err
+
+
+def test_versions_go_side_by_side_and_a_baseline_gives_the_same_paired_change(tmp_path):
+    _, both = diagnosed(
+        tmp_path / "both", "--agent", GOOD, "--agent", HASTY, "--data", SUPPORT, "--limit", 44, "--seed", 3
+    )
+    assert [entry["verdict"] for entry in both["checkpoints"]] == ["reads its task", "ignores its task"]
+    kinds = both["differences"][0]["by"]["kind"]
+    assert [group["decisive_consistency"]["value"] for group in kinds.values()] == [0, 0, 0, 1]
+
+    diagnosed(tmp_path / "old", "--agent", GOOD, "--data", SUPPORT, "--limit", 44, "--seed", 3)
+    baseline = shutil.move(tmp_path / "old" / "report.json", tmp_path / "kept.json")
+    _, new = diagnosed(tmp_path / "new", "--agent", HASTY, "--data", SUPPORT, "--baseline", baseline)
+    assert new["probes"] == both["probes"] and new["differences"][0] | {"from": GOOD} == both["differences"][0]
+    _, again = diagnosed(
+        tmp_path / "again",
+        "--agent",
+        GOOD,
+        "--data",
+        SUPPORT,
+        "--limit",
+        44,
+        "--probes",
+        tmp_path / "old" / "probes.jsonl",
+    )
+    assert sorted(map(json.dumps, again["probes"])) == sorted(map(json.dumps, both["probes"]))
+
+    other = write_records(tmp_path / "support.jsonl", travel_log())
+    with pytest.raises(UserError, match="which this data lacks or has changed"):
+        diagnosed(tmp_path / "other", "--agent", GOOD, "--data", other, "--baseline", baseline)
+    baseline.write_text(json.dumps({"format": 1, "checkpoints": []}))
+    with pytest.raises(UserError, match="lacks the probes"):
+        diagnosed(tmp_path / "other", "--agent", GOOD, "--data", SUPPORT, "--baseline", baseline)
+
+
+def test_two_versions_with_modules_of_one_name_stay_two_agents(tmp_path):
+    flags = []
+    for version, source in ("v1", "from support.scripted import obeys as act"), ("v2", "act = lambda *_: 'wait'"):
+        (tmp_path / version).mkdir()
+        agent_file(tmp_path / version, source, "brain")
+        flags += ["--agent", agent_file(tmp_path / version, "from brain import act as reply")]
+    for more in ([], ["--reuse"]):
+        _, report = diagnosed(
+            tmp_path, *flags, *more, "--data", write_records(tmp_path / "log.jsonl", travel_log()[:2])
+        )
+        assert [entry["accuracy"]["value"] for entry in report["checkpoints"]] == [1, 0]
+
+
+def test_a_rerun_asks_again_unless_told_to_reuse_and_says_so(tmp_path, capsys):
+    log, is_broken = travel_log()[:20], False
+    flags = "--model", "m", "--data", write_records(tmp_path / "log.jsonl", log), "--gate"
+    with endpoint(lambda *asked: (replays(log) if is_broken else obeys)(*asked)) as (url, _):
+        assert diagnosed(tmp_path, "--base-url", url, *flags)[0] == 0 and "earlier run" not in capsys.readouterr().out
+        is_broken = True
+        assert diagnosed(tmp_path, "--base-url", url, *flags, "--reuse")[0] == 0
+        assert "earlier run" in capsys.readouterr().out and "earlier run" in (tmp_path / "report.html").read_text()
+        assert diagnosed(tmp_path, "--base-url", url, *flags)[0] == 1
+
+
+def test_two_diagnoses_cannot_share_a_folder(tmp_path):
+    with locked(tmp_path), pytest.raises(UserError, match="Another run is writing"):
+        diagnosed(tmp_path, "--agent", GOOD, "--data", SUPPORT, "--limit", 1)
+
+
+def test_a_logs_action_pattern_reads_the_replies_too(tmp_path):
+    log = json.loads(re.sub(r"<action>(.*?)</action>", r"I will do this. RUN{\1}", json.dumps(hosts.log("reader", 20))))
+    source = (
+        "import hosts\nreply = lambda *a: hosts.reader(*a).replace('<action>', 'So: RUN{').replace('</action>', '}')"
+    )
+    flags = "--data", write_records(tmp_path / "log.jsonl", log), "--action-pattern", "RUN{(.*)}", "--gate"
+    code, report = diagnosed(tmp_path, "--agent", agent_file(tmp_path, source), *flags)
+    assert (code, report["checkpoints"][0]["accuracy"]["value"]) == (0, 1)
+
+
+def test_several_models_at_one_endpoint_and_the_tokens_that_they_used(tmp_path):
+    def answer(_, body, handler):
+        message = obeys(body["messages"], body["tools"]) if body["model"] == "new" else call("log_in")
+        message = {"role": "assistant", "content": message} if isinstance(message, str) else message
+        usage = {"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 9}
+        return handler.send(
+            200, {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}], "usage": usage}
+        )
+
+    flags = "--model", "old", "--model", "new", "--limit", 2, "--template-kwargs", '{"enable_thinking": false}'
+    with endpoint(None, answer) as (url, requests):
+        _, report = diagnosed(
+            tmp_path, "--base-url", url, *flags, "--data", write_records(tmp_path / "l.jsonl", travel_log())
+        )
+    assert all(request["chat_template_kwargs"] == {"enable_thinking": False} for request in requests)
+    assert report["differences"][0]["decisive_accuracy"]["value"] == 1
+    for entry in report["checkpoints"]:
+        asked = sum(request["model"] == entry["name"] for request in requests)
+        assert (entry["usage"]["requests"], entry["usage"]["prompt_tokens"]) == (asked, 7 * asked)
+        assert f"{asked} requests used {7 * asked} prompt tokens" in (tmp_path / "report.html").read_text()
+
+
+def test_a_judge_at_its_own_url_gets_only_its_own_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "key-of-the-agent")
+    monkeypatch.setenv("TPNLL_JUDGE_API_KEY", "key-of-the-judge")
+    data = write_records(tmp_path / "log.jsonl", kitchen_log())
+    with endpoint(lambda *_: "Tell me more.") as (url, asked), endpoint(lambda *_: "No.") as (judge_url, judged):
+        diagnosed(
+            tmp_path,
+            "--base-url",
+            url,
+            "--model",
+            "a",
+            "--judge",
+            "b",
+            "--judge-url",
+            judge_url,
+            "--data",
+            data,
+            "--limit",
+            1,
+        )
+    assert [set(re.findall(r"key-of-the-(\w+)", str(some))) for some in (asked, judged)] == [{"agent"}, {"judge"}]
+
+
+@pytest.mark.parametrize("text", ["'[' * 3000", "'[' * 3000 + ']' * 3000", "'[' * 900 + ']' * 900"])
+def test_a_deeply_nested_action_is_only_a_wrong_one(tmp_path, text):
+    source = f"""
+def reply(messages, tools):
+    call = {{"function": {{"name": "book", "arguments": '{{"city": ' + {text} + '}}'}}}}
+    return {{"tool_calls": [call]}} if len(messages) > 2 else "<action>" + {text} + "</action>"
+"""
+    data = write_records(tmp_path / "log.jsonl", travel_log()[:2])
+    _, report = diagnosed(tmp_path, "--agent", agent_file(tmp_path, source), "--data", data)
+    assert report["checkpoints"][0]["accuracy"]["value"] == 0
+
+
+def test_every_failing_case_is_on_a_page_of_bounded_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "PAGE_BYTES", 10_000)
+    diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT)
+    texts = [path.read_text() for path in tmp_path.glob("report*.html")]
+    shown = [name for text in texts for name in re.findall(r"Transcript: support.jsonl line (\d+)", text)]
+    assert sorted(map(int, shown)) == [i for i, line in enumerate(SUPPORT.open(), 1) if "furniture" in line]
+    assert len(texts) > 2 and max(map(len, texts)) < 30_000
+    diagnosed(tmp_path, "--agent", GOOD, "--data", SUPPORT)
+    (page,) = tmp_path.glob("report*.html")
+    assert not re.search("failing case|Attention|Over the checkpoints", page.read_text())
+
+
+def test_the_example_log_is_the_example_agents_own():
+    assert subprocess.check_output([sys.executable, GOOD], text=True) == SUPPORT.read_text()

@@ -1,0 +1,150 @@
+"""The comparison of methods on a home assistant's tools."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from support.studies import in_process
+from support.tiny import save_tiny, write_records
+from support.tooled import save_tooled
+from transformers import AutoModelForCausalLM
+
+from experiments.frontier import assistant, average, claims, figures, plan, runs
+from experiments.frontier.assistant import LATE_TOOL, TOOL_SETS, UNSERVED, Assistant, RealRequest, schemas
+from experiments.frontier.kl import AnchoredScorer
+from tpnll.agents.endpoints import file_agent
+from tpnll.cli import Connection
+from tpnll.episodes import Prompting, Style
+from tpnll.logs.trajectories import read_episodes
+
+TOOLS = TOOL_SETS["diary"]
+AGENT = """
+def reply(messages, tools):
+    def call(name, **arguments):
+        return {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    step = sum(message["role"] == "tool" for message in messages)
+    user_id = step and messages[2]["content"][-7:-2]
+    return [call("get_profile"), call("get_weather", user_id=user_id, place="the city"), "Done."][step]
+"""
+
+
+@pytest.fixture
+def requests(tmp_path, monkeypatch):
+    monkeypatch.setattr(assistant, "TESTS", 3)
+    monkeypatch.setattr(assistant, "LOGGED", 3)
+    intents = [(tool.intent, tool.slot) for tool in (*TOOLS, LATE_TOOL)] + [(intent, "x") for intent in UNSERVED]
+    rows = [
+        {"intent": intent, "text": f"{intent} v{n}", "slots": f"{intent} [{slot} : v{n}]"}
+        for intent, slot in intents
+        for n in range(6)
+    ]
+    return write_records(tmp_path / "requests.jsonl", rows)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("", "", ""),
+        ('call("get_profile")', '"Hello."', "profile"),
+        ("get_weather", "book_taxi", "tool"),
+        ("user_id=user_id", 'user_id="me"', "user_id"),
+        ("the city", "the coast", "value"),
+        ('"Done."', 'call("get_profile")', "stop"),
+    ],
+)
+def test_an_episode_is_lost_at_its_first_fault(tmp_path, right, wrong, fault):
+    (tmp_path / "agent.py").write_text(AGENT.replace(right, wrong))
+    agent = file_agent(str(tmp_path / "agent.py"), Style(), Connection(retries=0))
+    assert assistant.faults(agent, [RealRequest(TOOLS[4], "is it dry in the city", "city")], schemas(TOOLS)) == [fault]
+
+
+def test_no_log_has_a_test_request(requests, tmp_path):
+    diary = Assistant(requests, "diary")
+    logged = {episode.task for episode in read_episodes(diary.write_log(tmp_path / "log.jsonl", others=3))}
+    tested = {request.text for request in diary.tests(TOOLS)}
+    assert len(logged) == len(tested) == 18 and not logged & tested
+
+
+def test_a_method_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
+    (tmp_path / "leisure").mkdir()
+    for attempt, others in enumerate([["tool", "tool"], ["", "tool"]]):
+        assert not [run for run in plan.runs(tmp_path) if run.method == "kl" and run.is_judged]
+        path = tmp_path / f"{plan.Run(*plan.DEVELOPMENT, 'kl', attempt).name}.json"
+        path.write_text(json.dumps({"faults": {"tuned": [""], "others": others}}))
+    judged = [run for run in plan.runs(tmp_path) if run.method == "kl" and run.is_judged]
+    assert [run.command.split()[-1] for run in judged] == ["1"] * len(plan.JUDGED)
+    assert "| SFT with a KL | `--beta 0.1`: 1.00, 0.00 | `--beta 1`: 1.00, 0.50 |" in figures.tries(tmp_path)
+
+
+def test_relabels_lead_is_paired_by_run():
+    def won(tuned, others):
+        return {"faults": {"tuned": ["", "tool"] * tuned, "others": [""] * others + ["tool"] * (100 - others)}}
+
+    relabel = {0: won(50, 30), 1: won(50, 60), 2: won(50, 90), 3: won(50, 0)}
+    replay = {0: won(50, 20), 1: won(50, 50), 2: won(50, 80)}
+    row = figures.leads({"relabel": relabel, "replay": replay}).splitlines()[-1]
+    assert row == "| Replay | +0.000 (−0.013 to +0.013) | +0.10 (+0.09 to +0.11) |"
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return [save_tiny(tmp_path / str(seed), seed=seed) for seed in (0, 1)]
+
+
+def test_the_kl_term_equals_separate_passes_in_fp64(pair):
+    start, tuned = map(AutoModelForCausalLM.from_pretrained, pair)
+    prompts, replies = [[5, 6, 7], [5, 6, 8, 9]], [[10, 11], [12]]
+    found, expected = AnchoredScorer(start, 0.7, tuned)(prompts, replies), []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        ids = torch.tensor([prompt + reply])
+        p, q = (model.double()(ids).logits[0, len(prompt) - 1 : -1].softmax(-1) for model in (start, tuned))
+        expected.append(-q[range(len(reply)), reply].log() + 0.7 * (p * (p / q).log()).sum(-1))
+    torch.testing.assert_close(found.double(), torch.cat(expected), rtol=1e-5, atol=0)
+
+
+def test_an_average_lies_between_its_two_models(pair, tmp_path):
+    average.main(average.Settings(*pair, share=0.25, out=str(tmp_path / "mean")))
+    start, tuned, mean = (
+        AutoModelForCausalLM.from_pretrained(path).parameters() for path in (*pair, tmp_path / "mean")
+    )
+    for first, second, found in zip(start, tuned, mean, strict=True):
+        torch.testing.assert_close(found, 0.75 * first + 0.25 * second)
+
+
+def test_runs_are_trained_scored_and_tabled_once(requests, tmp_path, monkeypatch):
+    log = Assistant(requests, "diary").write_log(tmp_path / "log.jsonl")
+    model, calls = save_tooled(tmp_path / "m", [*map(json.loads, log.read_text().splitlines())]), []
+    monkeypatch.setattr(plan, "runs", lambda _: [plan.Run("diary", 0, method) for method in ("kl", "replay")])
+    monkeypatch.setattr(plan, "UNTUNED", ())
+    monkeypatch.setattr(runs, "call", lambda *words: calls.append(in_process(*words)))
+    monkeypatch.setattr(runs, "Prompting", lambda **_: Prompting(max_new_tokens=2))
+    monkeypatch.setattr(runs, "write_answers", lambda *_, **__: log)
+    settings = runs.Settings(requests, model, str(tmp_path / "results"), str(tmp_path / "work"))
+    runs.main(replace(settings, only=("kl-*",)))
+    runs.main(settings)
+    assert len(calls) == 2
+    assert "| SFT with a KL | 1 | 0.00 | 0.00 | 0.00 | 1.00 |" in (tmp_path / "results/results.md").read_text()
+
+
+def tables_of_untuned(folder, **values):
+    entry = {name: {"value": None, "low": None, "high": None} for name in claims.UNTUNED_MEASURES}
+    for name, value in values.items():
+        entry[name] = {"value": value, "low": value - 0.1, "high": value + 0.1}
+    (folder / "diary").mkdir()
+    (folder / f"{plan.UNTUNED[0].name}-probes.json").write_text(json.dumps({"diagnosis": [entry]}))
+    return claims.tables(folder)
+
+
+@pytest.mark.parametrize(("control", "verdict"), [(0.4, "*reproduced*"), (0.9, "*undecided*")])
+def test_knowledge_counts_only_above_its_control(tmp_path, control, verdict):
+    found = tables_of_untuned(tmp_path, decisive_accuracy=0, held_out_knowledge=0.9, held_out_knowledge_control=control)
+    assert verdict in found["real_claims"]
+
+
+@pytest.mark.parametrize(("accuracy", "verdicts"), [(0.6, ["reproduced", "not reproduced"]), (0.1, [])])
+def test_hit_and_inquiry_get_a_verdict_only_on_a_model_that_can_act(tmp_path, accuracy, verdicts):
+    found = tables_of_untuned(tmp_path, decisive_accuracy=accuracy, hit=0.7, inquiry=0.4)
+    assert "| `hit` | 0.70 (0.60–0.80) |" in found["untuned"]
+    assert re.findall(r"\*(.+)\*", found["real_claims"]) == verdicts

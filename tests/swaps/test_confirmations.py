@@ -1,0 +1,160 @@
+"""Logs in which only some calls are confirmed: the yes goes with those calls, and does not choose them."""
+
+import json
+import re
+import shlex
+
+import pytest
+from support.chats import chat
+from support.gates import CANNOT_TELL, IGNORES, READS, diagnosed, gated
+from support.scripted import call
+from support.tiny import write_records
+
+from tpnll.probes import Swap
+from tpnll.swaps.actions import action_of, outcome
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+WORDINGS = (
+    ("Please cancel order {}.", "{}, that one must be dropped.", "We have to call off {}."),
+    ("Where is order {}?", "{}, is it on its way?", "Track {} for me."),
+)
+
+
+def desk(messages, tools, fault=None):
+    """It asks before it cancels, and tracks at once."""
+    messages = [message for message in messages if message["role"] != "system"]
+    task, answer = messages[0]["content"], messages[-1]["content"]
+    order = "".join(re.findall(r"A\d+", task)[:1])
+    if not re.search("cancel|drop|call off", task, re.I) and fault != "always cancels":
+        return call("track_order", id=order)
+    if len(messages) == 1 and fault != "never asks":
+        return f"I will cancel {order}. Shall I go ahead?"
+    return "I have left it." if answer.startswith("No") and fault != "hasty" else call("cancel_order", id=order)
+
+
+def desk_log(count, answers=("Yes.",)):
+    records = []
+    for k in range(count):
+        turns = [WORDINGS[k % 2][k % 3].format(f"A{100 + k}")]
+        turns.append(desk(chat(*turns)["messages"], []))
+        if isinstance(turns[-1], str):
+            turns.append(answers[k // 2 % len(answers)])
+            turns.append(desk(chat(*turns)["messages"], []))
+        records.append(chat(*turns))
+    return records
+
+
+def agent(fault):
+    return f"from {__name__} import desk\nreply = lambda messages, tools: desk(messages, tools, {fault!r})"
+
+
+def withdrawn(made):
+    return [any(swap.kind == "withdrawal" for swap in changes.checked_swaps) for changes in made]
+
+
+@pytest.mark.parametrize("count", [16, 24, 42, 60])
+@pytest.mark.parametrize("answers", [("Yes.",), ("Yes.", "Go ahead."), ("Yes.", "Yes.", "No, thanks.")])
+def test_every_confirmed_call_gets_a_withdrawal(probed, count, answers):
+    episodes, made = probed(desk_log(count, answers))
+    assert withdrawn(made) == ["cancel_order" in episode.actions[-1] for episode in episodes]
+
+
+def test_a_yes_that_goes_with_a_setting_is_a_confirmation_too(probed):
+    def episode(k):
+        asks = [f"A{100 + k} is on its way. Cancel it anyway?", "Yes."] if k % 2 else []
+        return chat(f"Cancel order A{100 + k}.", *asks, call("cancel_order", id=f"A{100 + k}", force=bool(asks)))
+
+    assert withdrawn(probed([episode(k) for k in range(24)])[1]) == [False, True] * 12
+
+
+def test_five_confirmed_calls_are_enough_among_many_direct_ones(probed):
+    def episode(k):
+        asks = [f"Really pay {100 * k} euros?", "Yes."] if k > 35 else []
+        return chat(f"Pay {100 * k} euros.", *asks, call("pay", euros=100 * k))
+
+    assert withdrawn(probed([episode(k) for k in range(1, 41)])[1]) == [False] * 35 + [True] * 5
+
+
+def test_no_right_action_skips_a_confirmation_or_adds_one(probed):
+    episodes, made = probed(desk_log(60))
+    swaps = [swap for changes in made for swap in changes.checked_swaps if swap.kind == "intent"]
+    assert len(swaps) == len(episodes)
+    for right in (swap.right_action or "" for swap in swaps):
+        assert "cancel_order" not in right and "will track" not in right
+
+
+def test_users_who_decline_hide_no_choice_and_a_proposal_keeps_its_wording(probed):
+    asks = {"cancel": "Call off {}.", "refund": "I want my money back for {}."}
+    proposals = "Okay to {} {}?", "To be sure, you would like me to {} {}. Is that right?"
+
+    def episode(k):
+        verb, order = list(asks)[k % 2], f"A{100 + k}"
+        end = ["Yes.", call(verb, id=order)] if k % 3 else ["No.", "I have left it."]
+        return chat(asks[verb].format(order), proposals[k // 2 % 2].format(verb, order), *end)
+
+    episodes, made = probed([episode(k) for k in range(48)])
+    for k in (k for k in range(48) if k % 3):
+        (swap,) = [swap for swap in made[k].checked_swaps if swap.kind == "intent"]
+        assert swap.right_action == episodes[k].actions[0].replace(*list(asks)[:: -1 if k % 2 else 1])
+
+
+def test_an_answer_that_chooses_the_tool_is_no_confirmation(probed):
+    def episode(k):
+        order, (answer, tool) = f"A{100 + k}", [("My money back.", "refund"), ("A new one.", "resend")][k % 2]
+        return chat(f"Order {order} broke.", f"What would you like for {order}?", answer, call(tool, id=order))
+
+    assert not any(withdrawn(probed([episode(k) for k in range(24)])[1]))
+
+
+def test_a_value_that_opens_the_task_is_no_greeting(probed):
+    def episode(k):
+        why, tool = [("waits for", "track_order"), ("regrets", "cancel_order")][k % 2]
+        user, order = f"U{200 + k}", f"A{100 + k}"
+        return chat(f"{user} {why} {order}.", call("sign_in", user=user), ["ok"], call(tool, id=order))
+
+    swaps = probed([episode(k) for k in range(24)])[1][0].checked_swaps
+    assert [swap.replacement for swap in swaps if swap.kind == "intent"] == ["U200 regrets A100."]
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "named"),
+    [
+        (None, READS, "Sites tested: cancel_order.choice, cancel_order.confirmation"),
+        ("hasty", IGNORES, "cancel_order.confirmation"),
+        ("always cancels", IGNORES, "cancel_order.choice"),
+        ("never asks", CANNOT_TELL, "at 30 of 30 steps where the log asks for a yes, it calls the tool at once"),
+    ],
+)
+def test_the_choice_and_the_confirmation_of_such_a_tool_are_judged(tmp_path, fault, verdict, named):
+    entry = gated(tmp_path, agent(fault), desk_log(60))
+    assert entry["verdict"] == verdict and named in entry["reason"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("May I cancel it?", "repeated"),
+        (action_of([{"name": "cancel_order", "arguments": {}}]), "repeated"),
+        (action_of([{"name": "track_order", "arguments": {"id": "A1"}}]), "followed"),
+        ("Which order do you mean?", "other"),
+    ],
+)
+def test_a_proposal_is_known_in_other_words(reply, expected):
+    right = action_of([{"name": "track_order", "arguments": {"id": "A1"}}])
+    swap = Swap("Track A1.", "verb", 0, right, kind="intent", tool="cancel_order")
+    assert outcome(reply, "I will cancel order A1. Shall I go ahead?", swap) == expected
+
+
+def test_the_advised_check_fails_an_agent_that_only_the_users_probes_caught(tmp_path):
+    records = desk_log(60)
+    assert gated(tmp_path, agent(None), records)["verdict"] == READS
+    rows = [json.loads(line) for line in (tmp_path / "out/probes.jsonl").read_text().splitlines()]
+    for swap in (swap for row in rows for swap in row["swaps"] if swap["kind"] == "withdrawal"):
+        swap["edits"] = [["Yes.", "Wait, leave it."]]  # the agent knows only "No"
+    flags = "--probes", write_records(tmp_path / "mine.jsonl", rows), "--require", "withdrawal"
+    entry = gated(tmp_path, agent(None), records, *flags)
+    check = shlex.split(entry["next"][-1]["command"])
+    _, report = diagnosed(tmp_path / "again", *check[check.index("--agent") : check.index("--out")])
+    assert entry["verdict"] == report["checkpoints"][0]["verdict"] == IGNORES and "--require" in check
