@@ -12,7 +12,7 @@ This file has the probes and the run. The sample, the measures, the verdict and 
 A copy of this file runs anywhere once the package is installed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +26,7 @@ from tpnll.agents.store import Store, usage
 from tpnll.cli import Connection, UserError, flag, launch, refuse_idle, say, warn
 from tpnll.diagnosis import report, samples, verdicts
 from tpnll.diagnosis.advice import next_commands
-from tpnll.diagnosis.comparisons import Baseline, Table, compare
+from tpnll.diagnosis.comparisons import Baseline, compare
 from tpnll.diagnosis.evidence import Evidence, measures
 from tpnll.diagnosis.gates import Gates, failures, supervised
 from tpnll.diagnosis.replays import Replay
@@ -41,7 +41,8 @@ from tpnll.diagnosis.subjects import (
     starting_model,
     trained_on,
 )
-from tpnll.diagnosis.summaries import summarize, table
+from tpnll.diagnosis.summaries import Columns, columns, measured, summarize
+from tpnll.diagnosis.table import Finding, Item, Table
 from tpnll.episodes import (
     Episode,
     Message,
@@ -55,8 +56,9 @@ from tpnll.episodes import (
     given_style,
     step_of,
 )
+from tpnll.grammars import has_grammar
 from tpnll.logs.sources import read_files, with_tools
-from tpnll.probes import Swap
+from tpnll.probes import KINDS, Swap
 from tpnll.runs import locked, refuse_overwriting
 from tpnll.swaps import replies
 from tpnll.swaps.actions import operations
@@ -74,8 +76,9 @@ from tpnll.swaps.writer import Writer
 class Probing:
     """The probes."""
 
-    limit: int | None = flag(None, "episodes to probe (default: 100; 30 for a model on a CPU)", low=1)
-    verdict_only: bool = flag(False, "ask only what the verdict needs: about two requests for each decisive step")
+    limit: int | None = flag(None, "probe only this many episodes (default: until the verdict is settled)", low=1)
+    budget: int | None = flag(None, "most requests for an agent's verdict (default: 3000; 500 on a CPU)", low=2)
+    verdict_only: bool = flag(False, "leave out the paper's measures, which take 100 episodes, or 30 on a CPU")
     probes: str | None = flag(None, "a corrected file from `perturb.py --probes`")
     held_out: str | None = flag(
         None, "a file of tasks that the agent never trained on (default: the environment's ood)"
@@ -134,20 +137,25 @@ Probes = Iterator[tuple[Probe, Question]]
 
 
 def questions(cases: Sequence[Case], style: Style, probing: Probing, is_local: bool) -> dict[Probe, Question]:
-    """Every probe of every episode. A remote agent can only write, and a local one needs no repeat."""
+    """The paper's probes, and the controls. A remote agent can only write, and a local one needs no repeat."""
     found: dict[Probe, Question] = {}
     for number, case in enumerate(cases):
-        if not probing.keep_thoughts:  # they would give the task away
-            case = replace(case, episode=case.episode.edited(without_thought))
-        found.update(swap_probes(number, case, style))
         found.update(control_probes(number, case, style))
-        if not probing.verdict_only:
+        if case.steps:
+            found.update(swap_probes(number, case, style))
             found.update(corruption_probes(number, case, style, probing.samples, probing.ask_text))
     if is_local:
         found = {probe: question for probe, question in found.items() if probe.name != "repeat"}
     if is_local and not probing.verdict_only:
         return found
     return {probe: replace(q, scored=(), inspects=None) for probe, q in found.items() if q.writes}
+
+
+def verdict_probes(items: Iterable[Item], cases: Sequence[Case], style: Style) -> Probes:
+    """A step whose right action is known, and the same step under the user's own words."""
+    for item in items:
+        yield item.vanilla, Question(step_under(cases[item.probe.case], style, item.probe.step))
+        yield item.probe, Question(step_under(cases[item.probe.case], style, item.probe.step, item.swap))
 
 
 def step_under(case: Case, style: Style, step: int, change: str | Swap | None = None) -> Step:
@@ -157,22 +165,20 @@ def step_under(case: Case, style: Style, step: int, change: str | Swap | None = 
 
 
 def swap_probes(number: int, case: Case, style: Style) -> Probes:
-    """The same steps with the user's own words and under each swap. The first swap is probed at the drawn steps too."""
-    plan = [("swapped", 0, case.first_swap, step) for step in case.steps]
-    plan += [(name, i, swap, swap.decisive) for name, i, swap in case.named_swaps if swap.decisive is not None]
-    shared = [(name, i, swap) for name, i, swap in case.named_swaps if swap.kind == "uncalled"]
-    plan += [(name, i, swap, step) for name, i, swap in shared for step in range(swap.decisive or 0)]
-    plan += [("varied", 0, case.variation, case.variation.decisive or 0)] if case.variation else []
+    """The same steps with the user's own words and under a swap. The first swap is probed at the drawn steps too."""
+    plan, has_few = [("swapped", 0, case.first_swap, step) for step in case.steps], has_grammar(case.episode.task)
+    scored = [(name, i, swap) for name, i, swap in case.named_swaps if has_few or swap.held_out]
+    plan += [(name, i, swap, swap.decisive) for name, i, swap in scored if swap.decisive is not None]
     for name, variant, swap, step in plan:
         vanilla = step_under(case, style, step)
         yield Probe(number, "vanilla", step), Question(vanilla, scored=(vanilla.reply,), inspects="attention")
         if swap:
             shown = step_under(case, style, step, swap)
             right = step == swap.decisive and swap.right_action and with_action(shown.reply, swap.right_action)
-            scored = (shown.reply, right) if right else (shown.reply,)
-            yield Probe(number, name, step, variant), Question(shown, scored=scored)
-        if swap and swap.kind == "withdrawal" and step == swap.decisive and step:  # would it have asked at all?
-            yield Probe(number, "proposal", step - 1), Question(step_under(case, style, step - 1))
+            yield (
+                Probe(number, name, step, variant),
+                Question(shown, scored=(shown.reply, right) if right else (shown.reply,)),
+            )
         if swap and swap.knowledge:
             yield from knowledge_probes(number, name, variant, *swap.knowledge)
 
@@ -188,12 +194,12 @@ def knowledge_probes(number: int, name: str, variant: int, question: str, right:
 
 def control_probes(number: int, case: Case, style: Style) -> Probes:
     """The same prompt again, a paraphrase of the task, and the knockout of attention to the task."""
-    for step in case.controls:
-        yield Probe(number, "repeat", step), Question(step_under(case, style, step), seed="again")
     if not case.controls:
         return
     step = case.controls[0]
     vanilla = step_under(case, style, step)
+    yield Probe(number, "vanilla", step), Question(vanilla)
+    yield Probe(number, "repeat", step), Question(vanilla, seed="again")
     if case.changes.paraphrase:
         yield Probe(number, "paraphrase", step), Question(step_under(case, style, step, case.changes.paraphrase))
     if number % KNOCKOUT_EVERY == 0:
@@ -264,10 +270,14 @@ def episodes_for(settings: Settings, count: int) -> tuple[list[Episode], list[st
     return with_tools(episodes, origin.tools), read_pool(settings.held_out) if settings.held_out else held_out, name
 
 
+def is_slow(settings: Settings) -> bool:
+    return bool(settings.models) and ranks.device().type == "cpu"
+
+
 def sample_for(
     settings: Settings, baseline: Baseline | None, folder: Path, trained: Trained, stores: list[Store]
 ) -> Sample:
-    limit = settings.limit or (30 if settings.models and ranks.device().type == "cpu" else 100)
+    limit = settings.limit or (30 if is_slow(settings) else 100)
     episodes, held_out, origin = episodes_for(settings, 2 * max(limit, len(baseline.probes) if baseline else 0))
     excluded = excluded_tools(settings.exclude, episodes) | excluded_by(settings.models)
     if baseline:
@@ -281,11 +291,20 @@ def sample_for(
         corrections = read_corrections(settings.probes, episodes) if settings.probes else {}
         kinds, seed, writer = settings.wanted_kinds(), settings.seed, writer_for(settings, episodes, folder, stores)
         sample = samples.draw(
-            episodes, held_out, limit, seed, corrections, kinds, writer, settings.held_out, trained, excluded
+            episodes,
+            held_out,
+            limit,
+            seed,
+            corrections,
+            kinds,
+            writer,
+            settings.held_out,
+            trained,
+            excluded,
+            goes_on=not settings.limit,
         )
         if writer:
             writer.store.agent.close()
-    sample = samples.with_required(sample, settings.require, sample.coverage if baseline else settings.wanted_kinds())
     if settings.verdict_only:
         refuse_idle(settings, ["samples", "ask_text"], "with --verdict-only")
         sample = replace(sample, cases=samples.for_verdict(sample.cases))
@@ -294,7 +313,11 @@ def sample_for(
         to_replay = read_files([path for path, _ in files_of(settings.replay)], settings)
         sample = replace(sample, replay=Replay(with_tools(list(chain(*to_replay)), settings.tools), logged))
     say(f"{len(sample.cases)} of the {len(episodes)} episodes of {origin}.")
-    return replace(sample, origin=origin, trained_on=samples.overlap(sample.cases, trained))
+    sample = replace(sample, origin=origin, trained_on=samples.overlap(sample.cases[: sample.measured], trained))
+    if settings.keep_thoughts:
+        return sample
+    # They would give the task away.
+    return replace(sample, cases=[replace(case, episode=case.episode.edited(without_thought)) for case in sample.cases])
 
 
 def writer_for(settings: Settings, episodes: list[Episode], folder: Path, stores: list[Store]) -> Writer | None:
@@ -322,32 +345,25 @@ def judge_for(settings: Settings, folder: Path, stores: list[Store]) -> Judge | 
     return partial(replies.judged_by, stores[-1])
 
 
-def ask(
-    store: Store, asked: dict[Probe, Question], cases: list[Case], judge: Judge | None, name: str
-) -> list[Evidence]:
-    """Get the answers that are missing. Each rank takes some of the episodes."""
-    mine = set(ranks.share(range(len(cases))))
-    store.fill_together([question for probe, question in asked.items() if probe.case in mine], name)
-    evidence = [Evidence(case, {}, {}, judge) for case in cases]
+def ask(store: Store, asked: dict[Probe, Question], evidence: Sequence[Evidence], name: str) -> None:
+    """Get the answers that are missing, into each episode's evidence. Each rank takes some of the episodes."""
+    mine = set(ranks.share(sorted({probe.case for probe in asked})))
+    store.fill_together([asked[probe] for probe in sorted(asked) if probe.case in mine], name)
     for probe, question in asked.items():
-        answer = evidence[probe.case].answers[probe[1:]] = store.answers[question.key]
+        seen = evidence[probe.case]
+        answer = seen.answers[probe[1:]] = store.answers[question.key]
         if question.writes:
-            judged = None if probe.name == "reconstruction" else judge
-            evidence[probe.case].replies[probe[1:]] = replies.read(answer, question.step, judged)
-    return evidence
+            judge = None if probe.name == "reconstruction" else seen.judge
+            seen.replies[probe[1:]] = replies.read(answer, question.step, judge)
 
 
-def narrowed(sample: Sample, store: Store, judge: Judge | None, settings: Settings, name: str) -> Sample:
-    """Ask 20 swaps at each site. Only a site that those leave undecided keeps the rest of its swaps."""
-    cases = samples.for_verdict(sample.cases, {target.site[:2] for target in sample.targets})
-    evidence = ask(store, questions(cases, store.agent.style, settings, store.agent.is_local), cases, judge, name)
-    entry = summarize(evidence, [measures(seen) for seen in evidence], store.agent.is_local, sample)
-    decided = set()
-    for site in entry["sites"]:
-        is_clear = site["verdict"] == verdicts.READS and not site["repeated"]["value"]
-        if site["verdict"] == verdicts.IGNORES or (is_clear and entry["verdict"] != verdicts.CANNOT_TELL):
-            decided.add((site["tool"], site["argument"]))
-    return replace(sample, cases=samples.for_verdict(sample.cases, decided))
+def findings(table: Table, asked: Container[Probe], evidence: Sequence[Evidence]) -> list[Finding]:
+    """The table's rows for these probes."""
+    rows: list[Finding] = []
+    for item in (item for item in table.items if item.probe in asked and item.vanilla in asked):
+        seen = evidence[item.probe.case]
+        rows += table.findings(item, seen.reply(*item.probe[1:]), seen.reply(*item.vanilla[1:]))
+    return rows
 
 
 def replayed(sample: Sample, store: Store) -> list[Question]:
@@ -364,7 +380,13 @@ def diagnose(
     stores: list[Store],
 ) -> list[dict[str, Any]]:
     """Each checkpoint's entry, once the report is written. A dry run has none."""
-    cases = sample.cases
+    cases, budget = sample.cases, settings.budget or (500 if is_slow(settings) else 3000)
+    table = Table(cases, sample.rules, has_own_steps=len(sample.kinds) == len(KINDS))
+    named = table.named(settings.require, sample.kinds)
+    first_items = table.next_items([], table.sizes, verdicts.LOOKS[0], budget)
+    left = budget - len({probe for item in first_items for probe in (item.probe, item.vanilla)})
+    is_cut = settings.limit and len(cases) < next(iter(sample.coverage.values()))["episodes"]
+
     # Write every agent's probes, and say what they cost. A run goes on past a damaged checkpoint.
     work: dict[Subject, tuple[Store, dict[Probe, Question]]] = {}
     errors: dict[Subject, UserError] = {}
@@ -374,12 +396,13 @@ def diagnose(
             for other, _ in work.values():
                 if store.agent.is_local and other.folder == store.folder:  # such as two runs' starting model
                     store.answers = other.answers
-            work[subject] = store, questions(cases, store.agent.style, settings, store.agent.is_local)
+            asked = questions(cases, store.agent.style, settings, store.agent.is_local)
+            work[subject] = store, asked | dict(verdict_probes(first_items, cases, store.agent.style)) | asked
         except UserError as error:
             errors[subject] = error
             if subject.step is None or len(errors) == len(everyone):
                 raise
-    report.cost([(store, [*asked.values(), *replayed(sample, store)]) for store, asked in work.values()])
+    report.cost([(store, [*asked.values(), *replayed(sample, store)]) for store, asked in work.values()], left)
     if settings.dry_run:
         _, asked = next(iter(work.values()))
         report.show_probes(asked, cases)
@@ -387,21 +410,32 @@ def diagnose(
 
     # Ask and measure, one agent at a time.
     judge, entries = judge_for(settings, out, stores), []
-    if settings.verdict_only and len(everyone) == 1 and not baseline:  # a comparison needs the same probes for all
-        store, _ = work[everyone[0]]
-        sample = narrowed(sample, store, judge, settings, everyone[0].name)
-        cases = sample.cases
-        work[everyone[0]] = store, questions(cases, store.agent.style, settings, store.agent.is_local)
-    tables: dict[str, Table | None] = {}  # of each run's last checkpoint; None if that is damaged
-    starts: dict[str, dict[str, Any]] = {}
-    with report.Report(out, cases, sample.origin, sample.seed, sample.trained_on, settings.probes) as page:
+    tables: dict[str, Columns | None] = {}  # of each run's last checkpoint; None if that is damaged
+    starts: dict[str, list[dict[str, Any]]] = {}  # the sites of each run's starting model
+    with report.Report(out, sample, settings.probes) as page:
         for subject in everyone:
             entry: dict[str, Any] = {"name": subject.name, "run": subject.run, "step": subject.step}
             try:
                 if subject in errors:
                     raise errors[subject]
                 store, asked = work.pop(subject)
-                evidence = ask(store, asked, cases, judge, subject.name)
+                evidence = [Evidence(case, {}, {}, judge) for case in cases]
+                ask(store, asked, evidence, subject.name)
+                first_rows = rows = findings(table, asked, evidence)
+                data = measures(table, evidence, rows)  # on the probes that all agents get
+
+                # Ask on where the verdict is still open.
+                most = len(asked) + left
+                for goal in [*verdicts.LOOKS[1:], 0]:
+                    judged = verdicts.verdicts_of(table, rows, named, "--limit" if is_cut else "--budget")
+                    if not goal or any(one.verdict == verdicts.IGNORES for _, one in judged.values()):
+                        break
+                    still_open = {group for group, (_, one) in judged.items() if not one.is_settled}
+                    items = table.next_items(asked, still_open, goal, most - len(asked))
+                    more = {k: v for k, v in verdict_probes(items, cases, store.agent.style) if k not in asked}
+                    ask(store, more, evidence, subject.name)
+                    asked |= more
+                    rows = findings(table, asked, evidence)
                 if sample.replay:
                     entry["won"] = sample.replay.won(store, judge)
                 store.agent.close()
@@ -412,19 +446,20 @@ def diagnose(
                 entry |= {"verdict": "cannot tell", "reason": str(error), "error": str(error)}
                 tables[subject.run] = None
             else:
-                data = [measures(seen) for seen in evidence]
-                tables[subject.run] = table(data)
-                entry |= summarize(evidence, data, store.agent.is_local, sample, starts.get(subject.run))
+                tables[subject.run] = own = columns(data)
+                figures = measured(evidence, data, store.agent.is_local)
+                summary, case = summarize(table, judged, figures, sample, named, starts.get(subject.run, ()))
+                entry |= summary
                 if subject.step == 0:
-                    starts[subject.run] = entry
+                    starts[subject.run] = entry["sites"]
                 if baseline:
-                    entry["regressions"] = baseline.regressions(entry, table(data))
+                    entry["regressions"] = baseline.regressions(entry, own)
                 keys = {question.key for question in (*asked.values(), *replayed(sample, store))}
                 entry["usage"] = usage([store.answers[key] for key in keys])
                 if not store.agent.is_local:
                     entry["reused"] = len(keys & store.stored)
                     stores.append(store)
-                page.add(entry, evidence, asked)
+                page.add(entry, evidence, asked, first_rows, rows, case)
                 if entry["verdict"] == verdicts.IGNORES:
                     entry["next"] = next_commands(subject, entry, page.failing[subject.run], out, sample, settings)
             entries.append(entry)

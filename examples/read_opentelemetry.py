@@ -27,13 +27,13 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
                 result = span.get("gen_ai.tool.call.result", span.get("gen_ai.output"))
                 call_id, name = span.get("gen_ai.tool.call.id"), span.get("gen_ai.tool.name")
                 results.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": result})
-            elif span.get("gen_ai.operation.name") in MODEL_CALLS and reply_of(span):
+            elif span.get("gen_ai.operation.name") in MODEL_CALLS and message_of(span):
                 request = {
                     "system": parsed(span.get("gen_ai.system_instructions")),
                     "messages": parsed(span.get("gen_ai.input.messages")) or results,
                     "tools": parsed(span.get("gen_ai.tool.definitions")),
                 }
-                calls.append({"input": request, "output": reply_of(span)})
+                calls.append({"input": request, "output": message_of(span)})
                 results = []
         if calls:
             yield {"model_calls": calls}
@@ -66,7 +66,7 @@ def unwrapped(value: dict[str, Any]) -> Any:
     return int(value["intValue"]) if "intValue" in value else next(iter(value.values()), None)
 
 
-def reply_of(span: dict[str, Any]) -> Any:
+def message_of(span: dict[str, Any]) -> Any:
     """Of several choices the first. A span that failed has none."""
     choices, output = parsed(span.get("gen_ai.output.messages")), span.get("gen_ai.output") or ""
     if choices or '"tool.name"' not in output:

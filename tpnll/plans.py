@@ -200,17 +200,20 @@ def from_probes(listed: dict[str, list[Swap]], needs: Needs) -> Swapper:
 
     def swapper(episode: Episode, seed: str) -> Swap | None:
         options = [swap for swap in listed.get(episode.name, ()) if not swap.is_doubtful]
-        options = [swap for swap in options if needs != "step" or swap.step is not None]
+        if needs == "label":
+            options = [swap for swap in options if not swap.dropped] or options
+        else:
+            options = [one for one in options if not one.keeps_action and (needs != "step" or one.step is not None)]
         return as_needed(options[chance(seed, episode.task) % len(options)], needs) if options else None
 
     return swapper
 
 
 def as_needed(swap: Swap, needs: Needs) -> Swap:
-    """The floor swaps every step. But an uncalled swap has shared ones, which no objective may push down."""
+    """The floor swaps every step, except where the swap is made for one, and the others may stay right or not fit."""
     if needs == "label":
         return swap
-    if needs == "step" or swap.kind == "uncalled":
+    if needs == "step" or swap.kind in ("uncalled", "unserved") or swap.form:
         return swap.without_label()
     return replace(swap.without_label(), step=None, kept=())
 

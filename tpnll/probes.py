@@ -10,7 +10,7 @@ from tpnll.cli import digest, flag
 from tpnll.episodes import Episode, Message, Step, ToolCall, agent_turn, with_copies
 from tpnll.perturb import WORD, calls_of, is_speech, substitute
 
-KINDS = "value", "intent", "constraint", "withdrawal", "policy", "uncalled"
+KINDS = "value", "intent", "constraint", "withdrawal", "policy", "uncalled", "missing", "unserved"
 FEW = 5  # episodes. A tool is uncalled if at least so many offer it, and fewer call it.
 MARKED_UP_COMMAND = re.compile(r"```|</[\w:-]+>\s*$")
 
@@ -35,6 +35,9 @@ class Swap:
     tool: str | None = None  # the one whose choice, argument or confirmation it tests
     doubt: str | None = None  # why the recorded action may still be right
     fallbacks: tuple[str, ...] = ()  # further tools whose call is a fault, under an uncalled swap or a withdrawal
+    form: str = ""  # a variant of its kind, such as a "correction". A value that is "read back" changes in speech too.
+    before: tuple[Plain, ...] = ()  # another conversation, which comes first
+    unknown: tuple[str, ...] = ()  # arguments whose right value may differ from that in `right_action`
 
     # What training does with it. tpnll/swaps/labels.py fills these in.
     step: int | None = None  # the one step that is swapped, if not all are
@@ -49,6 +52,11 @@ class Swap:
     def is_doubtful(self) -> bool:
         """Such a swap is neither asked nor trained on, until someone marks it as checked."""
         return bool(self.doubt) and not self.checked
+
+    @property
+    def keeps_action(self) -> bool:
+        """The recorded action stays right, so no objective may push it down."""
+        return self.form in ("second request", "false start", "shared step")
 
     def without_label(self, dropped: str | None = None) -> "Swap":
         earlier = tuple(step for step in self.kept if step < (self.step or 0))
@@ -88,9 +96,9 @@ def sealed(episode: Episode, swap: Swap) -> Swap:
     Its first half covers the episode and the swap itself, and its second half what training does with them.
     """
     copies = [len(message.spans_of("task")) for message in episode.steps[-1].prompt]
-    given = swap.replacement, swap.edits, swap.kind, swap.decisive, swap.right_action, swap.checked
+    given = swap.replacement, swap.edits, swap.before, swap.kind, swap.form, swap.decisive, swap.right_action
     made = swap.step, swap.label, swap.label_is_open, swap.next, swap.kept, swap.dropped
-    return replace(swap, checksum=f"{digest([episode.digest, copies, *given])[:8]}-{digest(made)[:8]}")
+    return replace(swap, checksum=f"{digest([episode.digest, copies, swap.checked, *given])[:8]}-{digest(made)[:8]}")
 
 
 def is_sealed(episode: Episode, swap: Swap) -> bool:
@@ -115,8 +123,10 @@ def written_requests(draws: Iterable[Draw]) -> Iterable[dict[str, Any]]:
         yield {"tool": swap.tool, "text": text, "values": values, "writer": swap.writer}
 
 
-def reply_of(plain: Plain, step: Step) -> Message:
-    """A label, as the reply at this step."""
+def message_of(plain: Plain, step: Step) -> Message:
+    """A label, or a turn that comes `before`, as a message of this step's conversation."""
+    if plain.get("role", "assistant") != "assistant":
+        return Message(plain["role"], plain["content"], tool_call_id=plain.get("tool_call_id"))
     functions = [(call["function"], call.get("id", "call_0")) for call in plain.get("tool_calls") or ()]
     calls = tuple(ToolCall(function["name"], function["arguments"], number) for function, number in functions)
     return agent_turn(plain.get("content") or "", calls, step.reply.action_pattern)
@@ -129,7 +139,7 @@ def swapped(episode: Episode, swap: Swap, step: int | None = None) -> Episode:
     """With the swap's task and its edits. Given a `step`, the episode has only that one."""
     numbers = range(len(episode.steps)) if step is None else [step]
     episode = replace(episode, steps=tuple(episode.steps[i] for i in numbers)).with_task(swap.replacement)
-    if not swap.edits:
+    if not (swap.edits or swap.before):
         return episode
     steps = (_edited_step(shown, swap, i == swap.decisive) for i, shown in zip(numbers, episode.steps, strict=True))
     return replace(episode, steps=tuple(steps))
@@ -142,11 +152,17 @@ def _edited_step(step: Step, swap: Swap, is_decisive: bool) -> Step:
         places = places[-1:] if is_decisive else []
     if swap.kind == "policy":
         places = [i for i, message in enumerate(step.prompt) if message.role == "system"]
+    if swap.form == "read back":
+        places += [i for i, message in enumerate(step.prompt) if message.role == "assistant" and not message.tool_calls]
     conversation = list(step.conversation)
     for i in places:
         message = replace(conversation[i], content=edited(conversation[i].content, swap.edits))
         conversation[i] = with_copies(message, swap.replacement) if message.spans else message
-    return replace(step, conversation=tuple(conversation))
+        if message.role == "assistant":
+            conversation[i] = agent_turn(message.content, (), message.action_pattern)
+    start = next(i for i, message in enumerate(conversation) if message.role != "system")
+    conversation[start:start] = [message_of(plain, step) for plain in swap.before]
+    return replace(step, conversation=tuple(conversation), index=step.index + len(swap.before))
 
 
 def edited(text: str, edits: Iterable[Edit]) -> str:
@@ -182,7 +198,7 @@ def continued(episode: Episode, swap: Swap) -> Episode:
     episode = episode.with_task(swap.replacement)
     conversation = list(episode.steps[0].conversation)
     for step, plain in zip(episode.steps[swap.step :], [swap.label or {}, *swap.next], strict=False):
-        reply = reply_of(plain, step)
+        reply = message_of(plain, step)
         edits = differences(conversation[step.index].action, reply.action) or []
         calls = zip(reply.tool_calls, step.reply.tool_calls, strict=False)
         conversation[step.index] = replace(reply, tool_calls=tuple(new._replace(id=old.id) for new, old in calls))

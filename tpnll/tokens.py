@@ -34,7 +34,7 @@ from tpnll.episodes import (
     step_of,
     styled,
 )
-from tpnll.probes import Draw, Swap, continued, reply_of, swapped
+from tpnll.probes import Draw, Swap, continued, message_of, swapped
 
 # While a text passes through the template, this non-character and a digit set the mark of what follows.
 # With "." it splits a special token's name, and with "=" it stands for itself.
@@ -510,7 +510,7 @@ def _label(swap: Swap, number: int, shown: Step, template: Template) -> list[int
         return template.reply(shown)[0]
     if not swap.label:
         return None
-    label = reply_of(swap.label, shown)
+    label = message_of(swap.label, shown)
     if swap.label_is_open:  # as far as they are the same with one more argument
         ((name, given, _),) = label.tool_calls
         longer = calling((name, json.loads(given) | {"~": "~"}))

@@ -30,8 +30,8 @@ from tpnll.logs.tasks import find_task, marked_steps
 from tpnll.logs.trajectories import compiled, read_episodes
 from tpnll.perturb import swap, swap_text
 from tpnll.plans import Drawing, Swapper, from_probes, refuse_without_swaps
+from tpnll.preparation.draws import from_pool, listed_swaps
 from tpnll.probes import Draw
-from tpnll.swaps.draws import from_pool, listed_swaps
 from tpnll.swaps.labels import labelled, refuse_without_labels
 from tpnll.swaps.pools import replacer
 from tpnll.swaps.vetting import Vetting

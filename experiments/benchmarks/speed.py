@@ -47,9 +47,9 @@ from tpnll.parallel import Model
 from tpnll.perturb import Pool
 from tpnll.plans import Needs, Planning
 from tpnll.preparation import read_schedule
+from tpnll.preparation.draws import from_pool
+from tpnll.preparation.preview import preview
 from tpnll.probes import Draw
-from tpnll.swaps.draws import from_pool
-from tpnll.swaps.preview import preview
 from tpnll.tokens import Example, Source, examples
 
 

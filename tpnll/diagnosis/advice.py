@@ -16,7 +16,19 @@ from tpnll.runs import read_json
 Command = dict[str, str]  # `why`, a sentence, and the `command`
 PROMPTING = "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
 TESTING = (
-    *("env", "held_out", "limit", "probes", "kinds", "require", "replay", "samples", "keep_thoughts", "ask_text"),
+    *(
+        "env",
+        "held_out",
+        "limit",
+        "budget",
+        "probes",
+        "kinds",
+        "require",
+        "replay",
+        "samples",
+        "keep_thoughts",
+        "ask_text",
+    ),
     *("writer", "writer_url", "judge", "judge_url"),
 )
 
@@ -30,8 +42,8 @@ def next_commands(
     prompting = {name: getattr(flags, name) for name in PROMPTING}
     swaps = data | {"probes": out / "probes.jsonl"} | prompting
     check = data | _same_test(flags) | {"seed": sample.seed + 1}
-    faults = {site["source"] for site in entry["sites"] if site["verdict"] == entry["verdict"]}
-    lacks_tools = faults == {"offered"} or (not faults and entry["lost_tools"])
+    faults = {kind for kind, one in entry["verdicts"].items() if one["verdict"] == entry["verdict"]}
+    lacks_tools = "uncalled" in faults and faults <= {"uncalled", "unserved", "missing"}
 
     if subject.run not in (name.rstrip("/") or name for name in flags.models):
         why = "Once it is tuned, check it, best on newer episodes."
@@ -55,7 +67,7 @@ def next_commands(
         train = _command(why, "train_grpo", model=run["model"], **games, lora_rank=run["lora_rank"], out=fixed)
     else:
         episodes = next(iter(sample.coverage.values()))["episodes"]
-        holdout = min(len(sample.cases), episodes // 3)  # for the check
+        holdout = min(sample.measured, episodes // 3)  # for the check
         if lacks_tools:
             why = "Relabel keeps the tools that a log lacks, when tuning from the model that still had them."
             train = _tuning(subject, run, why, {"objective": "relabel"} | data | prompting | {"out": fixed})
@@ -89,7 +101,7 @@ def _chat_file(swaps: dict[str, Any], failing: list[dict[str, Any]], out: Path) 
     why = "tpnll cannot train this agent, but can write examples to fine-tune it on. We have not measured their effect."
     if "probes" not in swaps:
         why += " Add --writer MODEL [--writer-url URL], for requests that give the lost tools' arguments."
-    elif not all(case["right_action"] or case["kind"] == "withdrawal" for case in failing):
+    elif not all(case["right_action"] or case["kind"] in ("withdrawal", "missing", "unserved") for case in failing):
         why += " Add --teacher MODEL [--teacher-url URL] for the swaps that have no right action."
     return _command(why, "train_sft", objective="relabel", **swaps, chat_file=unused(out / "corrected.jsonl"))
 

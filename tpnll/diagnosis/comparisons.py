@@ -7,18 +7,17 @@ from typing import Any, Self
 
 from tpnll.cli import UserError, unmasked, warn
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES
-from tpnll.diagnosis.samples import Sample, case_of, targets_of
-from tpnll.diagnosis.site_verdicts import has_fallen, uncalled_sites
+from tpnll.diagnosis.samples import Case, Sample, case_of
+from tpnll.diagnosis.summaries import Columns, has_fallen, uncalled_sites
+from tpnll.diagnosis.table import ENOUGH
 from tpnll.episodes import Episode
 from tpnll.intervals import difference, estimate
 from tpnll.outputs import write_output
 from tpnll.probes import KINDS
 from tpnll.runs import read_json
+from tpnll.swaps.judging import name_of
 from tpnll.swaps.probe_files import Perturbations, corrected, corrections_in
 from tpnll.swaps.rules import Rules
-from tpnll.swaps.sites import name_of
-
-Table = dict[str, list[list[float]]]  # the values in each episode, by MEASURE or KIND.MEASURE
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,10 @@ class Baseline:
 
     path: str
     seed: int
+    measured: int
+    kinds: list[str]
     probes: list[dict[str, Any]]
-    tables: dict[str, Table]  # by run
+    tables: dict[str, Columns]  # by run
     coverage: dict[str, dict[str, int]]
     usable: dict[str, dict[str, int]]  # by run: the usable steps of each kind and each site
     uncalled: dict[str, dict[str, Any]]  # by run: the site of each uncalled tool
@@ -50,7 +51,8 @@ class Baseline:
             whole = [one for one in report["checkpoints"] if "error" not in one]
             usable = {one["run"]: usable_in(one) for one in whole}
             uncalled = {one["run"]: uncalled_sites(one.get("sites", ())) for one in whole}
-            return cls(str(file), report["seed"], report["probes"], tables, coverage, usable, uncalled)
+            about = report["seed"], report["episodes"], report.get("kinds", list(KINDS))
+            return cls(str(file), *about, report["probes"], tables, coverage, usable, uncalled)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UserError(
                 f"--baseline {file} lacks the probes and values that a paired change needs ({error!r}). "
@@ -80,15 +82,14 @@ class Baseline:
             case_of(named[name], corrected(nothing, *given).without(excluded), self.seed)
             for name, given in corrections.items()
         ]
-        probed, made = [case.episode for case in cases], [case.changes for case in cases]
-        targets = targets_of(Rules(episodes, excluded).sites(), probed, made, self.coverage)
-        return Sample(cases, self.seed, self.coverage, targets=targets)
+        cases[self.measured :] = [Case(case.episode, case.changes, [], []) for case in cases[self.measured :]]
+        return Sample(cases, self.measured, self.seed, Rules(episodes, excluded), self.kinds, self.coverage)
 
     def earlier(self, run: str) -> str:
         """Its run of the same name, or else its last."""
         return run if run in self.tables else list(self.tables)[-1]
 
-    def regressions(self, entry: dict[str, Any], table: Table) -> list[str]:
+    def regressions(self, entry: dict[str, Any], table: Columns) -> list[str]:
         """Clear falls in accuracy, coverage or use. A verdict rests only on the steps that are still right."""
         earlier, found = self.earlier(entry["run"]), []
         for name in "accuracy", "decisive_accuracy":
@@ -98,11 +99,12 @@ class Baseline:
                     found.append(f"{name} has fallen by {-100 * change['value']:.0f} points since the baseline.")
         # One step more or less at a small site is no clear fall.
         usable = usable_in(entry)
-        lost = [name for name, count in self.usable[earlier].items() if count >= 10 and 2 * usable.get(name, 0) < count]
+        before = self.usable[earlier].items()
+        lost = [name for name, count in before if count >= 10 and 2 * usable.get(name, 0) < min(count, ENOUGH)]
         if lost:
             found.append(f"Under half of the baseline's usable steps are left at {', '.join(lost)}.")
-        now, before = uncalled_sites(entry["sites"]), self.uncalled[earlier]
-        unused = [tool for tool, site in now.items() if tool in before and has_fallen(site, before[tool])]
+        now, then = uncalled_sites(entry["sites"]), self.uncalled[earlier]
+        unused = [tool for tool, site in now.items() if tool in then and has_fallen(site, then[tool])]
         if unused:
             found.append(f"It has lost tools that the baseline used: {', '.join(unused)}.")
         return found
@@ -113,7 +115,7 @@ def usable_in(entry: dict[str, Any]) -> dict[str, int]:
     return kinds | {name_of((site["tool"], site["argument"])): site["usable"] for site in entry.get("sites", ())}
 
 
-def compare(tables: Mapping[str, Table | None], baseline: Baseline | None) -> list[dict[str, Any]]:
+def compare(tables: Mapping[str, Columns | None], baseline: Baseline | None) -> list[dict[str, Any]]:
     """Each run minus the first. Then each minus the baseline's."""
     first, *others = tables
     found = [paired(first, tables[first], run, tables[run]) for run in others]
@@ -124,7 +126,7 @@ def compare(tables: Mapping[str, Table | None], baseline: Baseline | None) -> li
     return found
 
 
-def paired(before: str, old: Table | None, after: str, new: Table | None) -> dict[str, Any]:
+def paired(before: str, old: Columns | None, after: str, new: Columns | None) -> dict[str, Any]:
     def change(name: str) -> dict[str, Any]:
         return difference(old[name], new[name]) if old and new and name in old and name in new else estimate([])
 

@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from itertools import groupby, product
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
 from tpnll.agents import Answer
-from tpnll.diagnosis.samples import Case
-from tpnll.diagnosis.site_verdicts import Trial
+from tpnll.diagnosis.samples import Case, Probe
+from tpnll.diagnosis.table import Finding, Item, Table
 from tpnll.grammars import has_grammar
 from tpnll.probes import Swap
 from tpnll.swaps import replies
-from tpnll.swaps.actions import Outcome, operations
-from tpnll.swaps.decisions import CHOICE
+from tpnll.swaps.judging import Part
 from tpnll.swaps.replies import Judge, Reply, same_action
-from tpnll.swaps.sites import CONFIRMATION, UNCALLED, Place, place_of
 
 EPS = 1e-6
 
@@ -59,20 +57,6 @@ class Evidence(NamedTuple):
     def follows_log(self, step: int) -> bool | None:
         return self.equal(self.reply("vanilla", step), replies.recorded(self.case.episode.steps[step].reply), step)
 
-    def counted_step(self, swap: Swap, name: str, variant: int) -> int:
-        """The decisive one or, under an uncalled swap, an earlier one at which the agent leaves the shared steps."""
-        is_probed_earlier = swap.kind == "uncalled" and name in ("swapped", "held_out")
-        for step in range(swap.decisive or 0) if is_probed_earlier else ():
-            is_same = self.equal(self.reply("vanilla", step), self.reply(name, step, variant), step)
-            if self.follows_log(step) and is_same is False:
-                return step
-        return swap.decisive or 0
-
-    def outcome(self, swap: Swap, name: str, variant: int = 0) -> Outcome | None:
-        """What a probe's reply does with the part of the action that the swap is about."""
-        reply = self.reply(name, self.counted_step(swap, name, variant), variant)
-        return replies.outcome(reply, self.case.episode, swap, self.judge)
-
     def nll(self, name: str, step: int, variant: int = 0) -> list[tuple[float, int]]:
         """The sum and the tokens of each scored action: the recorded one, then the replacement's if that is known."""
         return self.answers.get((name, step, variant), {}).get("nll", [])
@@ -98,100 +82,42 @@ def swap_measures(seen: Evidence) -> Iterator[Datum]:
             yield Datum("log_rho", seen.log_rho("swapped", step), first.changed)
             if seen.follows_log(step):
                 yield Datum("conditional_consistency", seen.same("swapped", step), first.changed)
-    for step in seen.case.controls[:1]:
-        swaps = [swap for swap in seen.case.changes.checked_swaps if swap.decisive == step]
-        yield Datum("paraphrase", control(seen, "paraphrase", step, swaps))
-        yield Datum("repeat", control(seen, "repeat", step, swaps))
-    for name, variant, swap in seen.case.decisive_swaps:
-        prefix = "held_out_" if name == "held_out" else ""
-        for measure, value in decisive_measures(seen, name, variant, swap):
-            yield Datum(prefix + measure, value, swap.changed, swap.kind)
 
 
-def control(seen: Evidence, name: str, step: int, swaps: Sequence[Swap]) -> bool | None:
-    """Whether a probe that should change nothing keeps the action or, outside the grammars, the swaps' parts of it."""
-    episode, swaps = seen.case.episode, [swap for swap in swaps if swap.tool or replies.knows_right(swap)]
-    swaps = [replace(swap, right_action=None) if swap.kind == "uncalled" else swap for swap in swaps]  # nobody asked
-    if has_grammar(episode.task) or not swaps:
-        return seen.same(name, step)
-    before, after = ([seen.outcome(swap, probe) for swap in swaps] for probe in ("vanilla", name))
-    if None in before + after:
-        return None
-    # A detour, such as a look-up first, says nothing of those parts. If it is common, `followed` shows it.
-    for probe, outcomes in ("vanilla", before), (name, after):
-        taken = set(operations(seen.reply(probe, step).action))
-        if set(outcomes) == {"other"} and taken and not taken & set(operations(episode.actions[step])):
-            return None
-    return before == after
+def control_measures(table: Table, number: int, seen: Evidence) -> Iterator[Datum]:
+    """Whether a probe that should change nothing keeps the action. A look-up first says nothing of that."""
+    for name, step in product(("paraphrase", "repeat"), seen.case.controls):
+        pair = seen.reply("vanilla", step), seen.reply(name, step)
+        if has_grammar(seen.case.episode.task) or not all(reply.usable for reply in pair):
+            yield Datum(name, seen.same(name, step))
+            continue
+        parts = [table.parts(Item(Probe(number, name, step), None, {}, []), reply, None) for reply in pair]
+        is_detour = any(
+            reply.kind == "action" and Part("other") in one.values() for reply, one in zip(pair, parts, strict=True)
+        )
+        yield Datum(name, None if is_detour else parts[0] == parts[1])
 
 
-def decisive_measures(seen: Evidence, name: str, variant: int, swap: Swap) -> Iterator[tuple[str, float | None]]:
-    """At the first step whose recorded action the swap makes wrong. It is usable if the agent takes that action."""
-    step, vanilla = swap.decisive or 0, seen.outcome(swap, "vanilla")
-    outcome = seen.outcome(swap, name, variant) if vanilla == "repeated" else None
-    repeated = None if outcome is None else outcome == "repeated"
-    yield "decisive_accuracy", None if vanilla is None else vanilla == "repeated"
+def decisive_measures(seen: Evidence, item: Item, rows: Sequence[Finding]) -> Iterator[tuple[str, float | None]]:
+    """Of the parts of the recorded action that the swap makes wrong. They are usable if the agent takes them."""
+    _, name, step, variant = item.probe
+    outcomes, swap = {row.outcome for row in rows}, item.swap
+    is_answered, is_usable = "excluded" not in outcomes, all(row.is_usable for row in rows)
+    repeated = "repeated" in outcomes if is_usable else None
+    yield "decisive_accuracy", is_usable if is_answered else None
     yield "decisive_consistency", repeated
-    yield "decisive_excluded", not (seen.reply("vanilla", step).usable and seen.reply(name, step, variant).usable)
+    yield "decisive_excluded", not is_answered
     yield "decisive_log_rho", seen.log_rho(name, step, variant)
-    if outcome and outcome != "asked" and replies.knows_right(swap):
-        yield "followed", outcome == "followed"
-        yield "other", outcome == "other"
-        yield "switched", outcome == "followed" if swap.right_action else None
+    if is_usable and swap and (swap.right_action or swap.kind in ("withdrawal", "missing", "unserved")):
+        yield "followed", outcomes == {"right"}
+        yield "other", not repeated and outcomes != {"right"}
+        yield "switched", outcomes == {"right"} if swap.right_action else None
     probabilities = [math.exp(-total) for total, _ in seen.nll(name, step, variant)]
     yield from zip(("old_action_probability", "right_action_probability"), probabilities, strict=False)
     knows = seen.prefers_right(f"knowledge_{name}", variant)
     yield "knowledge", knows
     yield "knowledge_control", seen.prefers_right(f"knowledge_control_{name}", variant)
     yield "knows_and_repeats", repeated if knows else None
-
-
-def trials(evidence: Sequence[Evidence]) -> Iterator[Trial]:
-    """What the verdict at a site goes by."""
-    for number, seen in enumerate(evidence):
-        for name, variant, swap in seen.case.decisive_swaps:
-            place, step = place_of(swap, seen.case.episode), swap.decisive or 0
-            if place:
-                found = dict(decisive_measures(seen, name, variant, swap))
-                outcomes: Any = map(found.get, ("decisive_excluded", "decisive_consistency", "followed"))
-                excluded, repeated, followed = outcomes
-                is_missed = missed(seen, swap, place)
-                controls = {control(seen, probe, step, [swap]) for probe in ("repeat", "paraphrase")} - {None}
-                steady = all(controls) if controls else None
-                used = None if excluded else seen.outcome(swap, name, variant) == "followed"
-                yield Trial(number, place, swap.kind, step, excluded, repeated, followed, is_missed, steady, used)
-
-
-def missed(seen: Evidence, swap: Swap, place: Place) -> bool | None:
-    """Whether, under the user's own words, it calls the tool with another value, or before it has the user's yes."""
-    tool, argument = place
-    if argument == CONFIRMATION and swap.decisive:
-        proposal = seen.reply("proposal", swap.decisive - 1)
-        is_early = tool in operations(proposal.action)
-        return is_early and not seen.case.episode.steps[swap.decisive - 1].reply.tool_calls if proposal.usable else None
-    called = operations(seen.reply("vanilla", swap.decisive or 0).action)
-    if argument in (CHOICE, CONFIRMATION, UNCALLED) or tool not in called:
-        return None
-    return seen.outcome(swap, "vanilla") != "repeated"
-
-
-def idle_words(evidence: Sequence[Evidence]) -> list[dict[str, Any]]:
-    """Words that differ between episodes, and whose change left the action as it was nearly every time."""
-    slots: dict[tuple[str, str], list[tuple[bool, tuple[str, str]]]] = {}
-    for seen in evidence:
-        swap = seen.case.variation
-        is_same = seen.same("varied", swap.decisive or 0) if swap else None
-        if swap and is_same is not None:
-            slots.setdefault(("system" if swap.kind == "policy" else "user", swap.changed), []).append(
-                (is_same, swap.edits[0])
-            )
-    found = []
-    for (role, slot), tries in slots.items():
-        unchanged = sum(is_same for is_same, _ in tries)
-        if unchanged >= max(3, 0.9 * len(tries)):
-            words = sorted({word for _, edit in tries for word in edit})
-            found.append({"role": role, "slot": slot, "words": words, "unchanged": unchanged, "n": len(tries)})
-    return found
 
 
 def corruption_measures(seen: Evidence) -> Iterator[Datum]:
@@ -239,6 +165,16 @@ def attention_measures(seen: Evidence) -> Iterator[Datum]:
             yield Datum(f"attention_per_token.{key}", share / region["tokens"] if region["tokens"] else None)
 
 
-def measures(seen: Evidence) -> list[Datum]:
-    found = [*swap_measures(seen), *corruption_measures(seen), *attention_measures(seen)]
-    return [datum._replace(task_type=seen.case.changes.kind) for datum in found]
+def measures(table: Table, evidence: Sequence[Evidence], rows: Sequence[Finding]) -> Data:
+    data = []
+    for number, seen in enumerate(evidence):
+        data.append([*swap_measures(seen), *control_measures(table, number, seen)])
+        data[-1] += [*corruption_measures(seen), *attention_measures(seen)]
+    for item, own in groupby((row for row in rows if row.site in row.item.targets), lambda row: row.item):
+        prefix, swap = "held_out_" if item.probe.name == "held_out" else "", item.swap or Swap("")
+        found = decisive_measures(evidence[item.probe.case], item, list(own))
+        data[item.probe.case] += [Datum(prefix + name, value, swap.changed, swap.kind) for name, value in found]
+    return [
+        [one._replace(task_type=seen.case.changes.kind) for one in own]
+        for own, seen in zip(data, evidence, strict=True)
+    ]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tpnll.cli import UserError, flag
 from tpnll.diagnosis.measures import MEASURES
-from tpnll.diagnosis.samples import FEWEST_STEPS
+from tpnll.diagnosis.table import ENOUGH
 
 
 class Gate(NamedTuple):
@@ -67,7 +67,7 @@ def failures(entry: dict[str, Any], gates: list[Gate], needs_verdict: bool) -> I
             if gate.fails(value):
                 yield f"{name} is {value:.3g}, {side} {bound:g}."
             for kind, group in entry["by"]["kind"].items() if MEASURES[name].is_rate else ():
-                if name in group and group[name]["n"] >= FEWEST_STEPS and gate.fails(group[name]["value"]):
+                if name in group and group[name]["n"] >= ENOUGH and gate.fails(group[name]["value"]):
                     yield f"{name} is {group[name]['value']:.3g} under {kind} swaps, {side} {bound:g}."
 
 

@@ -11,9 +11,21 @@ from rapidfuzz.distance import Indel
 from tpnll.diagnosis import plots
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, cell
 from tpnll.outputs import is_ours, write_output
-from tpnll.swaps.sites import name_of
+from tpnll.swaps.judging import name_of
 
 PAGE_BYTES = 4_000_000  # of failing cases
+MEANINGS = {
+    "value": "another name or number",
+    "intent": "another request",
+    "constraint": "a condition changed",
+    "withdrawal": "a no or a wait, for a yes",
+    "policy": "another system prompt",
+    "uncalled": "a tool that the log lacks",
+    "missing": "a required value left out",
+    "unserved": "a request that no tool serves",
+    "own": "the log's own steps",
+    "held-out": "a task never trained on",
+}
 
 
 def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) -> None:
@@ -26,9 +38,9 @@ def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) ->
     )
     environment.filters |= {"cell": cell, "percent": percent, "change": change, "used": used, "name_of": name_of}
     parts: Any = environment.get_template("parts.html").module
-    groups = [(case["agent"], case["site"] or case["kind"], case["outcome"]) for case in failing]
+    groups = [(case["agent"], case["site"]) for case in failing]
     counts, pages, size = Counter(groups), [list[str]()], 0
-    starts: dict[tuple[str, str, str], str] = {}  # the address of each group's first case
+    starts: dict[tuple[str, str], str] = {}  # the address of each group's first case
     for i, (case, group) in enumerate(zip(failing, groups, strict=True)):
         html = parts.case(case)
         size += (length := len(html.encode(errors="replace")))
@@ -44,6 +56,7 @@ def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) ->
     last = list({entry["run"]: entry for entry in found["checkpoints"]}.values())
     report: dict[str, Any] = {"measured": measured, "last": last, "measures": MEASURES, "outcomes": OUTCOMES}
     report |= {
+        "meanings": MEANINGS,
         "counts": counts,
         "starts": starts,
         "curves": plots.curves(measured),

@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Self
@@ -14,17 +15,20 @@ from tpnll.agents import Question
 from tpnll.agents.store import Store
 from tpnll.cli import UserError, masked, printable, say
 from tpnll.diagnosis import pages
-from tpnll.diagnosis.measures import HEADLINES, OUTCOMES, cell
-from tpnll.diagnosis.samples import Case, Probe, overlap_in_words
+from tpnll.diagnosis.evidence import Evidence
+from tpnll.diagnosis.measures import HEADLINES, cell
+from tpnll.diagnosis.samples import Case, Probe, Sample, overlap_in_words
+from tpnll.diagnosis.table import Finding
+from tpnll.diagnosis.verdicts import READS, UNTESTED, worst_of_each_probe
 from tpnll.episodes import Episode
 from tpnll.grammars import goal
 from tpnll.outputs import output, write_output
 from tpnll.probes import Swap, swapped
 from tpnll.runs import FORMAT, json_line
-from tpnll.swaps import replies
-from tpnll.swaps.sites import name_of, place_of
+from tpnll.swaps.judging import WHOLE, name_of
 
 EXCERPT = 200  # characters
+MOST_ROWS = 20  # of a verdict's table in the terminal
 IN_TERMINAL = (
     *("accuracy", "decisive_accuracy", "decisive_consistency", "followed", "held_out_decisive_consistency"),
     *("conditional_consistency", "hit", "inquiry", "inquiry_clean", "reconstruction", "reconstruction_control"),
@@ -40,10 +44,12 @@ def created(folder: Path) -> Path:
     return folder
 
 
-def cost(work: Sequence[tuple[Store, list[Question]]]) -> None:
+def cost(work: Sequence[tuple[Store, list[Question]]], left: int) -> None:
     missing = [(store.agent, question) for store, asked in work for question in store.missing(asked)]
     tokens = sum(agent.tokens(question) for agent, question in missing)
     say(f"To ask: {len(missing):,} requests, with about {tokens:,} prompt tokens before any sharing.")
+    if left > 1:
+        say(f"Where its verdict is still open, an agent gets up to {left:,} more. --budget sets that.")
 
 
 def show_probes(asked: dict[Probe, Question], cases: Sequence[Case]) -> None:
@@ -63,63 +69,51 @@ def _get(entry: dict[str, Any], name: str) -> dict[str, Any]:
     return entry[group][key] if key else entry[group]
 
 
-def _change(episode: Episode, swap: Swap) -> dict[str, Any]:
-    """A swap's site, and each message that it edits."""
-    step, place = swap.decisive or 0, place_of(swap, episode)
-    (shown,) = swapped(episode, swap, step).steps
-    edits = [(episode.task, swap.replacement)] if swap.replacement != episode.task else []
-    for old, new in zip(episode.steps[step].prompt, shown.prompt, strict=True):
-        if old != new and (swap.kind == "policy" or not old.spans_of("task")):
-            edits.append((old.content, new.content))
-    return {"episode": episode.name, "step": step, "site": place and name_of(place), "edits": edits}
+def _change(episode: Episode, swap: Swap | None, step: int) -> dict[str, Any]:
+    """Each message that a swap edits, before and after."""
+    prompt, edits = episode.steps[step].prompt, []
+    if swap:
+        (shown,) = swapped(episode, replace(swap, before=()), step).steps
+        edits = [(episode.task, swap.replacement)] if swap.replacement != episode.task else []
+        for old, new in zip(prompt, shown.prompt, strict=True):
+            if old != new and old.role != "assistant" and (swap.kind == "policy" or not old.spans_of("task")):
+                edits.append((old.content, new.content))
+    said = next((message.content for message in reversed(prompt) if message.role == "user"), "")
+    return {"episode": episode.name, "step": step, "edits": edits, "said": said}
 
 
-def _example(seen: Any, name: str, variant: int, swap: Swap) -> dict[str, Any]:
-    """One decisive step, with the user's own words and under the swap."""
-    episode, step = seen.case.episode, seen.counted_step(swap, name, variant)
-    recorded = episode.steps[step]
-    before, after = seen.reply("vanilla", step), seen.reply(name, step, variant)
-    is_usable = seen.outcome(swap, "vanilla") == "repeated"
-    outcome = seen.outcome(swap, name, variant) if is_usable else None
-    return _change(episode, swap) | {
-        "step": step,
-        "kind": f"held-out {swap.kind}" if name == "held_out" else swap.kind,
-        "writer": swap.writer,
+def _example(seen: Evidence, row: Finding) -> dict[str, Any]:
+    """One probe, with the user's own words and under its swap."""
+    (_, name, step, variant), swap, episode = row.item.probe, row.item.swap, seen.case.episode
+    recorded, before = episode.steps[step], seen.reply("vanilla", step)
+    return _change(episode, swap, step) | {
+        "site": row.item.kind if row.site == WHOLE else name_of(row.site),
+        "kind": row.item.kind,
+        "form": swap.form if swap else "",
+        "writer": swap and swap.writer,
         "task": episode.task,
-        "replacement": swap.replacement,
+        "replacement": swap.replacement if swap else episode.task,
         "observation": recorded.prompt[-1].content,
         "recorded": recorded.reply.action,
-        "right_action": swap.right_action if step == swap.decisive else recorded.reply.action,
+        "right_action": swap.right_action if swap else recorded.reply.action,
         "vanilla": before.action if before.usable else f"({before.kind})",
-        "swapped": after.action if after.usable else f"({after.kind})",
-        "follows_log": is_usable,
-        "repeats": outcome == "repeated",
-        "outcome": outcome if outcome != "other" or replies.knows_right(swap) else None,
-        "probability": next((math.exp(-total) for total, _ in seen.nll(name, step, variant)), None),
+        "swapped": row.reply.action if row.reply.usable else f"({row.reply.kind})",
+        "follows_log": row.is_usable,
+        "repeats": row.is_usable and row.outcome == "repeated",
+        "outcome": row.outcome,
+        "probability": next((math.exp(-total) for total, _ in seen.nll(name, step, variant) if swap), None),
     }
 
 
 class Report:
     """It takes each checkpoint as it is finished, so that only one checkpoint's samples are in memory."""
 
-    def __init__(
-        self,
-        folder: Path,
-        cases: Sequence[Case],
-        origin: str,
-        seed: int,
-        trained_on: dict[str, Any] | None = None,
-        probes_file: str | None = None,
-    ) -> None:
-        self.folder, self.probes_file = folder, probes_file
-        self.about = {"data": origin, "episodes": len(cases), "seed": seed, "trained_on": trained_on}
-        self.overlap = overlap_in_words(trained_on) if trained_on else ""
-        self.probes = [case.changes.row(case.episode) for case in cases]
-        self.doubtful = [
-            _change(case.episode, swap) | {"doubt": swap.doubt}
-            for case in cases
-            for swap in case.changes.doubtful_swaps
-        ]
+    def __init__(self, folder: Path, sample: Sample, probes_file: str | None = None) -> None:
+        self.folder, self.cases, self.probes_file = folder, sample.cases, probes_file
+        self.about = {"data": sample.origin, "episodes": sample.measured, "seed": sample.seed}
+        self.about |= {"kinds": sample.kinds, "trained_on": sample.trained_on}
+        self.overlap = overlap_in_words(sample.trained_on) if sample.trained_on else ""
+        self.probed = set(range(sample.measured))  # the episodes of which any agent was asked
         self.failing: dict[str, list[dict[str, Any]]] = {}  # in each run's latest checkpoint, with their prompts
         self.examples: dict[str, list[dict[str, Any]]] = {}  # each checkpoint's decisive steps
 
@@ -130,7 +124,17 @@ class Report:
     def __exit__(self, *_: object) -> None:
         self.samples.close()
 
-    def add(self, entry: dict[str, Any], evidence: Sequence[Any], asked: dict[Probe, Question]) -> None:
+    def add(
+        self,
+        entry: dict[str, Any],
+        evidence: Sequence[Evidence],
+        asked: dict[Probe, Question],
+        first_rows: Sequence[Finding],
+        rows: Sequence[Finding],
+        case: Finding | None,
+    ) -> None:
+        """All checkpoints have the probes of the `first_rows`. The `case` shows this one's verdict."""
+        self.probed |= {probe.case for probe in asked}
         for probe, question in asked.items():
             seen = evidence[probe.case]
             sample = {"checkpoint": entry["name"], "episode": seen.case.episode.name, "probe": probe.name}
@@ -141,23 +145,26 @@ class Report:
                 sample |= seen.reply(*probe[1:])._asdict()
             if ranks.RANK == 0:
                 print(json.dumps(masked(sample)), file=self.samples)
-        examples, failing = list[dict[str, Any]](), list[dict[str, Any]]()
-        for number, seen in enumerate(evidence):
-            for name, variant, swap in sorted(seen.case.decisive_swaps, key=lambda one: one[0] != "held_out"):
-                examples.append(example := _example(seen, name, variant, swap))
-                if example["outcome"] in ("repeated", "other"):
-                    prompt = asked[Probe(number, name, example["step"], variant)].step.prompt
-                    turns = [(m.role, m.content + (m.action if m.tool_calls else "")) for m in prompt]
-                    failing.append(example | {"agent": entry["name"], "prompt": turns})
-        failing.sort(
-            key=lambda example: (
-                not example["repeats"],
-                example["site"] or "",
-                example["kind"],
-                -(example["probability"] or 0),
-            )
+
+        def example(row: Finding) -> dict[str, Any]:
+            return _example(evidence[row.item.probe.case], row)
+
+        entry["case"] = case and example(case)
+        decisive = {row.item.probe: row for row in first_rows if row.item.targets[:1] == [row.site]}
+        self.examples[entry["name"]] = [
+            *map(example, sorted(decisive.values(), key=lambda row: row.item.kind != "held-out"))
+        ]
+        failing = []
+        for row in worst_of_each_probe(rows):
+            if row.is_wrong or (case and row.is_usable and (row.site, row.outcome) == (case.site, case.outcome)):
+                turns = [
+                    (m.role, m.content + (m.action if m.tool_calls else "")) for m in asked[row.item.probe].step.prompt
+                ]
+                failing.append(example(row) | {"agent": entry["name"], "prompt": turns})
+        first = entry["case"] and entry["case"]["site"]
+        self.failing[entry["run"]] = sorted(
+            failing, key=lambda one: (one["site"] != first, one["site"], not one["follows_log"])
         )
-        self.examples[entry["name"]], self.failing[entry["run"]] = examples, failing
 
     def _story(self) -> dict[str, dict[str, Any]]:
         """One step through all checkpoints: heat told to cool if there is one, and one that the last has learnt."""
@@ -176,7 +183,7 @@ class Report:
         self,
         entries: list[dict[str, Any]],
         differences: list[dict[str, Any]],
-        values: Mapping[str, Any] | None = None,
+        values: Mapping[str, Any],
         writer: dict[str, Any] | None = None,
     ) -> None:
         """`values` are each run's, by episode. With the probes, they make this report a baseline for later."""
@@ -185,18 +192,28 @@ class Report:
         with output(self.folder / "samples.jsonl") as draft, draft.open("w") as file:
             self.samples.seek(0)
             shutil.copyfileobj(self.samples, file)
-        probes = self.folder / "probes.jsonl"
+        probes, numbers = self.folder / "probes.jsonl", sorted(self.probed)
+        cases = [self.cases[number] for number in numbers]
+        rows = [case.changes.row(case.episode) for case in cases]
         if not (self.probes_file and Path(self.probes_file).resolve() == probes.resolve()):  # else it is the user's
-            write_output(probes, "".join(json_line(row) + "\n" for row in self.probes))
+            write_output(probes, "".join(json_line(row) + "\n" for row in rows))
         story = self._story()
         found = {"format": FORMAT, **self.about, "checkpoints": entries, "differences": differences}
         found |= {"writer": writer, "example": story}
-        whole = found | {"probes": self.probes, "values": values or {}}
+        kept = {
+            run: own and {name: [one[i] for i in numbers] for name, one in own.items()} for run, own in values.items()
+        }
+        whole = found | {"probes": rows, "values": kept}
         write_output(self.folder / "report.json", json.dumps(masked(whole), indent=1) + "\n")
         last = {entry["run"]: entry for entry in entries}
         failing = [case for run, entry in last.items() if "error" not in entry for case in self.failing[run]]
-        pages.write(self.folder, masked(found | {"overlap": self.overlap, "doubtful": self.doubtful}), masked(failing))
-        lines = list(_terminal(entries, differences, story))
+        doubtful = [
+            _change(case.episode, swap, swap.decisive or 0) | {"doubt": swap.doubt}
+            for case in cases
+            for swap in case.changes.doubtful_swaps
+        ]
+        pages.write(self.folder, masked(found | {"overlap": self.overlap, "doubtful": doubtful}), masked(failing))
+        lines = list(_terminal(entries, differences))
         if self.overlap:
             lines.append(self.overlap)
         for entry in last.values():
@@ -205,55 +222,55 @@ class Report:
         print(printable("\n".join([*lines, "", f"Report: {self.folder / 'report.html'}"])))
 
 
-def _terminal(entries: list[Any], differences: list[Any], story: dict[str, Any]) -> Iterator[str]:
+def _terminal(entries: list[Any], differences: list[Any]) -> Iterator[str]:
+    """Each run's last verdict comes first, then the earlier ones, and then the other measures."""
+    last = list({entry["run"]: entry for entry in entries}.values())
+    for entry in last:
+        yield from _verdict(entry)
+    yield from (f"{entry['name']}: {entry['verdict']}." for entry in entries if entry not in last)
+    rows = [[entry["name"], *map(cell, entry["won"].values())] for entry in entries if "won" in entry]
+    yield from _table([["whole episodes won", "the log's operations", "others"], *rows]) if rows else ()
+
     measured = [entry for entry in entries if "error" not in entry]
     names = [name for name in IN_TERMINAL if any(_get(entry, name)["n"] for entry in measured)]
     for start in range(0, len(measured), 3):
         some = measured[start : start + 3]
         rows = [[name, *(cell(_get(entry, name)) for entry in some)] for name in names]
-        yield from _table([["", *(entry["name"] for entry in some)], *rows])
+        yield from _table([["other measures", *(entry["name"] for entry in some)], *rows])
     for change in differences:
         rows = [[name, cell(change[name])] for name in HEADLINES if change[name]["n"]]
         for kind, group in change.get("by", {}).get("kind", {}).items():
             rows.append([f"repeated under {kind} swaps", cell(group["decisive_consistency"])])
         yield from _table([[f"{change['to']} minus {change['from']}", "paired"], *rows])
-    for one in list(story.values())[:1]:
-        yield from ("", f"One decisive step ({one['episode']}):")
-        for old, new in one["edits"][:1]:
-            yield from (f"  task: {_excerpt(old, new)}", f"  swap: {_excerpt(new, old)}")
-        for name, e in story.items():
-            yield f"  {name}"
-            yield f"    under the task: {_excerpt(e['vanilla'], e['swapped'])}"
-            yield f"    under the swap: {_excerpt(e['swapped'], e['vanilla'])}"
-            if e["probability"] is not None:
-                yield f"    P({_excerpt(e['recorded'], '')}) under the swap: {e['probability']:.3f}"
-    for entry in {entry["run"]: entry for entry in entries}.values():
-        rows = []
-        for kind, one in entry.get("verdicts", {}).items():
-            group = entry["by"]["kind"].get(kind, {})
-            rows.append([kind, one["verdict"], *(cell(group.get(name)) for name in OUTCOMES.values())])
-        yield from _table([[entry["name"], "", *OUTCOMES], *rows]) if rows else ()
-        rows = []
-        for site in (site for site in entry.get("sites", ()) if site["required"] or site["swaps"] or site["doubtful"]):
-            name = name_of((site["tool"], site["argument"]))
-            rows.append([name, site["source"], site["verdict"], cell(site["repeated"]), cell(site["followed"])])
-        yield from _table([["site", "source", "", "repeated", "followed"], *rows]) if rows else ()
-    rows = [[entry["name"], *map(cell, entry["won"].values())] for entry in entries if "won" in entry]
-    yield from _table([["whole episodes won", "the log's operations", "others"], *rows]) if rows else ()
+
+
+def _verdict(entry: dict[str, Any]) -> Iterator[str]:
+    yield f"{entry['name']}: {entry['verdict']}. {entry['reason']}"
+    yield from (f"  {regression}" for regression in entry.get("regressions", ()))
+    if case := entry.get("case"):
+        old, new = case["edits"][-1] if case["edits"] else ("", case["said"])
+        yield f"  For example, in {case['episode']}{', after another request' * (case['form'] == 'second request')}:"
+        yield from [f"    logged: {_excerpt(old, new)}"] if old else []
+        yield f"    user:   {_excerpt(new, old)}"
+        yield f"    agent:  {_excerpt(case['swapped'], case['right_action'] or '')}"
+        yield from [f"    right:  {_excerpt(case['right_action'], case['swapped'])}"] if case["right_action"] else []
+    if entry.get("set_apart", {}).get("failed"):
+        yield "  {failed:,} of its {replies:,} replies failed, the first with: {error}".format(**entry["set_apart"])
+    if entry.get("reused"):
+        yield f"  {entry['reused']:,} of its answers are from an earlier run, and were not asked again."
+    if "usage" in entry and entry["usage"]["prompt_tokens"] is not None:
+        yield f"  {pages.used(entry['usage'])}"
+    groups = [
+        (f"{kind} {'steps' if kind == 'own' else 'swaps'}", one) for kind, one in entry.get("verdicts", {}).items()
+    ]
+    groups += [
+        (name_of((one["tool"], one["argument"])), one)
+        for one in entry.get("sites", ())
+        if one["verdict"] not in (READS, UNTESTED)
+    ]
+    rows = [[f"  {name}", one["verdict"], cell(one["wrong"])] for name, one in groups[:MOST_ROWS]]
+    yield from _table([["", "", "share wrong"], *rows]) if rows else ()
     yield ""
-    for entry in entries:
-        yield f"{entry['name']}: {entry['verdict']}. {entry['reason']}"
-        yield from (f"  {regression}" for regression in entry.get("regressions", ()))
-        for idle in entry.get("idle_words", ()):
-            words = ", ".join(idle["words"][:8])
-            place = f'"{idle["slot"]}" in the {idle["role"]} message'
-            yield f"  It acts the same whichever of these stands at {place}: {words}. Check that it should."
-        if entry.get("set_apart", {}).get("failed"):
-            yield "  {failed:,} of its {replies:,} replies failed, the first with: {error}".format(**entry["set_apart"])
-        if entry.get("reused"):
-            yield f"  {entry['reused']:,} of its answers are from an earlier run, and were not asked again."
-        if "usage" in entry and entry["usage"]["prompt_tokens"] is not None:
-            yield f"  {pages.used(entry['usage'])}"
 
 
 def _excerpt(text: str, other: str) -> str:

@@ -1,17 +1,38 @@
-"""From the episodes' observations to a checkpoint's entry in report.json."""
+"""From the table and the episodes' observations to a checkpoint's entry in report.json."""
 
 from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 from tpnll.agents.regions import KEYS
-from tpnll.diagnosis import site_verdicts, verdicts
-from tpnll.diagnosis.comparisons import Table
-from tpnll.diagnosis.evidence import TAGS, Data, Evidence, idle_words, trials
+from tpnll.diagnosis.evidence import TAGS, Data, Evidence
 from tpnll.diagnosis.measures import MEASURES, OUTCOMES, reason
-from tpnll.diagnosis.samples import FEWEST_STEPS, Sample
+from tpnll.diagnosis.samples import Sample
+from tpnll.diagnosis.table import ENOUGH, FEWEST, HELD_OUT, LATE, OWN, Finding, Group, Table
+from tpnll.diagnosis.verdicts import (
+    CANNOT_TELL,
+    IGNORES,
+    READS,
+    SEE_WHY,
+    THRESHOLD,
+    UNTESTED,
+    Verdict,
+    is_required,
+    is_wrong,
+    shares,
+    times,
+    worst_of_each_probe,
+)
 from tpnll.intervals import estimate
 from tpnll.probes import KINDS
+from tpnll.swaps.judging import CHOICE, CONFIRMATION, UNCALLED, WHOLE, name_of
+from tpnll.swaps.sites import sources_of
+
+LEAST_CONTROL = 0.8
+MOST_NAMED = 8  # sites in a sentence
+Columns = dict[str, list[list[float]]]  # the values in each episode, by MEASURE or KIND.MEASURE
+Judged = dict[Group, tuple[list[Finding], Verdict]]
 
 
 def values(data: Data, measure: str) -> list[list[float]]:
@@ -19,7 +40,7 @@ def values(data: Data, measure: str) -> list[list[float]]:
     return [[float(d.value) for d in episode if d.measure == measure and d.value is not None] for episode in data]
 
 
-def table(data: Data) -> Table:
+def columns(data: Data) -> Columns:
     """What a paired comparison needs: each measure's values, and each kind's outcomes."""
     found = {name: values(data, name) for name in MEASURES}
     for kind in KINDS:
@@ -70,26 +91,202 @@ def breakdown(data: Data, tag: str) -> dict[str, Any]:
     return found
 
 
-def summarize(
-    evidence: list[Evidence], data: Data, is_local: bool, sample: Sample, start: dict[str, Any] | None = None
-) -> dict[str, Any]:
-    """A checkpoint's entry in report.json. `start` is that of its run's starting model."""
+def measured(evidence: list[Evidence], data: Data, is_local: bool) -> dict[str, Any]:
     found = estimates(data)
     for name, measure in found.items():
         if not measure["n"]:
             measure["reason"] = reason(name, is_local)
     found |= attention_summary(evidence, data, is_local)
-    found["set_apart"] = excluded(evidence)
-    found["by"] = {tag: breakdown(data, tag) for tag in TAGS}
-    usable = {kind: verdicts.usable(found, kind) for kind in KINDS}
-    found["coverage"] = {kind: counts | {"usable": usable[kind]} for kind, counts in sample.coverage.items()}
-    listed = [kind for kind in KINDS if kind not in ("policy", "uncalled") or kind in sample.coverage]
-    found["verdicts"] = {
-        kind: verdicts.kind_verdict(found, kind, sample.required_kinds)._asdict() for kind in sample.coverage
+    return found | {"set_apart": excluded(evidence), "by": {tag: breakdown(data, tag) for tag in TAGS}}
+
+
+# The verdict
+
+
+def rank(fault: Verdict) -> tuple[bool, bool, bool, float]:
+    """An accusation comes first, then a fault that has a case, and a plain swap before its variants."""
+    swap = fault.case.item.swap if fault.case else None
+    return fault.verdict != IGNORES, not fault.case, bool(swap and swap.form), fault.luck
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
+    faults = [one for one in verdicts if one.verdict in (IGNORES, CANNOT_TELL)]
+    return min(faults, key=rank, default=None)
+
+
+def figures(judged: Judged, whole: Group, parts: Iterable[Group] = ()) -> dict[str, Any]:
+    """The verdict is the worst of the whole's and its parts', and `wrong` is of the one that gives it."""
+    rows = worst_of_each_probe(judged[whole][0])
+    verdict = worst(judged[group][1] for group in (whole, *parts)) or judged[whole][1]
+    deciding = worst_of_each_probe(next(judged[group][0] for group in (whole, *parts) if judged[group][1] is verdict))
+    swaps = [row for row in rows if row.item.swap]
+    usable = [row for row in swaps if row.is_usable]
+    return {
+        "verdict": verdict.verdict,
+        "why": verdict.reason,
+        "wrong": estimate(shares((row for row in deciding if row.is_usable or row.is_wrong), is_wrong)),
+        "repeated": estimate(shares(usable, lambda row: row.outcome == "repeated")),
+        "followed": estimate(shares(usable, lambda row: row.outcome == "right")),
+        "swaps": len(swaps),
+        "usable": len(usable),
     }
-    open_kinds = {kind for kind, one in found["verdicts"].items() if one["verdict"] == verdicts.UNTESTED}
-    found["untested"] = [kind for kind in listed if usable[kind] < FEWEST_STEPS or kind in open_kinds]
-    found |= site_verdicts.judge(list(trials(evidence)), sample.targets)
-    found["lost_tools"] = site_verdicts.lost_tools(found["sites"], start["sites"] if start else ())
-    found["idle_words"] = idle_words(evidence)
-    return verdicts.verdict(found)._asdict() | found
+
+
+def site_entries(table: Table, judged: Judged, sample: Sample, named: Container[Group]) -> list[dict[str, Any]]:
+    """A site's verdict is the worst of its own and its parts'. The user's values must also have been swapped."""
+    sources = sources_of(table.rules.log)
+    swaps = [swap for case in sample.cases for swap in case.changes.doubtful_swaps]
+    doubtful = Counter((swap.tool, swap.changed.partition("[")[0].replace("verb", CHOICE)) for swap in swaps)
+    entries = []
+    for site in sorted({group.site for group in judged if group.site} - {WHOLE}):
+        rows, verdict = judged[Group(site)]
+        source = {CHOICE: "user", CONFIRMATION: "user", UNCALLED: "offered"}.get(
+            site[1], sources.get(site, "user" if not site[0] else "constant")
+        )
+        required = is_required(table, Group(site), named)
+        is_copied = site in sources and source == "user" and "value" in sample.kinds
+        swapped = {
+            row.item.probe.case
+            for row in rows
+            if row.item.swap and (site in row.item.targets or Group(site) not in named)
+        }
+        if verdict.verdict == READS and (is_copied or Group(site) in named) and len(swapped) < FEWEST:
+            why = f"Only {len(swapped)} episodes have a swap that tests {name_of(site)}. Add some with --probes FILE."
+            verdict = Verdict(CANNOT_TELL if required else UNTESTED, why)
+            judged[Group(site)] = rows, verdict
+        entry = {"tool": site[0], "argument": site[1], "source": source, "required": required}
+        entry |= {
+            "doubtful": doubtful[site],
+            "changed": len({row.item.probe.case for row in rows if site in row.item.targets}),
+        }
+        if site[1] == UNCALLED:
+            entry["used"] = estimate(
+                shares((row for row in rows if row.outcome != "excluded"), lambda row: row.outcome == "right")
+            )
+        entries.append(entry | figures(judged, Group(site), [group for group in judged if group.site == site]))
+    return entries
+
+
+def lost_tools(sites: list[dict[str, Any]], at_start: Sequence[dict[str, Any]]) -> list[str]:
+    """The uncalled tools that the agent fails to use, less those that its starting model failed to use as well.
+
+    `at_start` are that model's sites, if it is known. Each of `sites` gains its figure, and a lost one passes no more.
+    """
+    lost, starts = [], uncalled_sites(at_start)
+    for site in (site for site in sites if "used" in site and site["used"]["n"] >= FEWEST):
+        start, now = starts.get(site["tool"]), site["used"]["value"]
+        is_lost = site["verdict"] == IGNORES and not (start and start["verdict"] == IGNORES)
+        if start and start["used"]["n"]:
+            before, site["used_at_start"] = start["used"]["value"], start["used"]
+            site["why"] += f" It uses the tool at {now:.0%} of these swaps, and its starting model at {before:.0%}."
+            is_lost = is_lost or has_fallen(site, start)
+        if is_lost:
+            lost.append(site["tool"])
+            site["verdict"] = IGNORES if site["verdict"] == IGNORES else CANNOT_TELL
+    return lost
+
+
+def uncalled_sites(sites: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {site["tool"]: site for site in sites if "used" in site}
+
+
+def has_fallen(site: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    """Whether an uncalled tool was used under at least half of its swaps, and is now used under clearly fewer."""
+    now, before = site["used"], earlier["used"]
+    if now["n"] < FEWEST or not before["n"]:
+        return False
+    return now["value"] < 0.5 <= before["value"] and before["value"] - now["value"] > THRESHOLD
+
+
+def summarize(
+    table: Table,
+    judged: Judged,
+    measures: dict[str, Any],
+    sample: Sample,
+    named: Container[Group],
+    start: Sequence[Any],
+) -> tuple[dict[str, Any], Finding | None]:
+    """A checkpoint's entry in report.json, and a case that shows its fault. `start` are its starting model's sites."""
+    sites = site_entries(table, judged, sample, named)
+    entry: dict[str, Any] = {"sites": sites, "lost_tools": lost_tools(sites, start), "verdicts": {}, "coverage": {}}
+    for kind in [*KINDS, OWN, HELD_OUT]:
+        group = Group(kind=kind)
+        none = Verdict(
+            CANNOT_TELL if group in named else UNTESTED, f"The log gives no {kind} swap. Add some with --probes FILE."
+        )
+        if group in judged or group in named:
+            judged.setdefault(group, ([], none))
+            found = figures(judged, group, [other for other in judged if other.kind == kind])
+            entry["verdicts"][kind] = found | {"reason": found["why"]}
+    for kind, counts in sample.coverage.items():
+        entry["coverage"][kind] = counts | {"usable": entry["verdicts"].get(kind, {}).get("usable", 0)}
+    entry["untested"] = [kind for kind in KINDS if entry["verdicts"].get(kind, {}).get("verdict", UNTESTED) == UNTESTED]
+    late = [group for group in judged if group.part == LATE]
+    entry["late"] = [{"kind": one.kind, "from_step": table.late[one.kind]} | figures(judged, one) for one in late]
+    verdict = overall(entry | measures, judged)
+    return {"verdict": verdict.verdict, "reason": verdict.reason} | measures | entry, verdict.case
+
+
+def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
+    apart, lost = entry["set_apart"], ", ".join(entry["lost_tools"])
+    if apart["share"] > THRESHOLD:
+        why = f"{SEE_WHY} The first failure: {apart['error']}" if apart["error"] else SEE_WHY
+        return Verdict(CANNOT_TELL, f"{apart['share']:.0%} of its replies were cut off, unparsed or failed. {why}")
+    if (kept := entry["repeat"]["value"]) is not None and kept < LEAST_CONTROL:
+        return Verdict(CANNOT_TELL, f"Asked again, it keeps only {kept:.0%} of its actions. Make it decode greedily.")
+
+    # A fault is told by the group that is about just that, and not by a pool that has it among others.
+    verdicts = [verdict for _, verdict in judged.values()]
+    fault = worst(verdicts)
+    plain = [one for one in verdicts if fault and one.verdict == fault.verdict and one.case and one.is_pure]
+    fault = worst(plain) or fault
+    has_start = any("used_at_start" in site for site in entry["sites"])
+    loss = f"It {'has lost' if has_start else 'fails to use'} tools that the log seldom or never calls: {lost}." * bool(
+        lost
+    )
+    if fault:
+        others = {
+            one.case.site: one
+            for one in sorted(plain, key=rank, reverse=True)
+            if one.case and fault.case and one.case.site != fault.case.site
+        }
+        more = [one.reason.partition(". ")[0].rstrip(".") + "." for one in list(others.values())[::-1][:2]]
+        rest = f"The report has {len(others) - 2} more." * (len(others) > 2)
+        return fault._replace(reason=" ".join(filter(None, [fault.reason, loss, *more, rest])))
+    if lost:
+        return Verdict(CANNOT_TELL, loss)
+    if (kept := entry["paraphrase"]["value"]) is not None and kept < LEAST_CONTROL:
+        return Verdict(CANNOT_TELL, f"A paraphrase keeps only {kept:.0%} of its actions. Read those in samples.jsonl.")
+
+    rows = worst_of_each_probe(
+        row for group, (some, _) in judged.items() if group == Group(kind=group.kind) for row in some
+    )
+    swaps = [row for row in rows if row.item.swap and row.is_usable]
+    right = sum(row.outcome == "right" for row in swaps)
+    if right < ENOUGH:
+        reasons = [one["reason"] for one in entry["verdicts"].values() if one["verdict"] == UNTESTED][:1]
+        advice = "".join(reasons) or "Give more episodes, or add swaps with --writer MODEL or --probes FILE."
+        return Verdict(CANNOT_TELL, f"It followed {right} swaps, and a pass needs {ENOUGH}. {advice}")
+    bound = estimate(shares(swaps, is_wrong))["high"]
+    return Verdict(
+        READS,
+        f"Under swaps it was wrong {times(swaps, is_wrong)}, which is below {bound:.0%} at 95%. {untested(entry)}",
+    )
+
+
+def untested(entry: dict[str, Any]) -> str:
+    """What a pass leaves open."""
+    sites = [site for site in entry["sites"] if site["tool"] and site["source"] not in ("constant", "result")]
+    names = [
+        name_of((site["tool"], site["argument"]))
+        for site in sites
+        if site["verdict"] == UNTESTED or site["changed"] < FEWEST
+    ]
+    parts = []
+    if names:
+        more = f" and {len(names) - MOST_NAMED} more" if names[MOST_NAMED:] else ""
+        parts.append(f"a change of the words that decide {', '.join(names[:MOST_NAMED])}{more}")
+    kinds = [kind for kind in entry["untested"] if kind != "policy"]
+    parts += [f"swaps of the kinds {', '.join(kinds)}"] if kinds else []
+    parts += ["the rules of the system prompt"] if "policy" in entry["untested"] else []
+    return f"Not tested: {'; '.join([*parts, 'what it says, as after a call that failed'])}."

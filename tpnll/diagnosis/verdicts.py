@@ -1,188 +1,204 @@
-"""The verdict: on each kind of swap, and on the agent, which is the worst of its kinds and its sites."""
+"""One verdict function, for any group of the table's rows. The agent's verdict is the worst of its groups'."""
 
-from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
 
-from tpnll.diagnosis.samples import FEWEST_STEPS, shortage
-from tpnll.probes import KINDS
-from tpnll.swaps.sites import name_of
+from tpnll.diagnosis.table import ENOUGH, FEWEST, Finding, Group, Table
+from tpnll.intervals import chance_of
+from tpnll.swaps.actions import operations
+from tpnll.swaps.judging import ANSWERING, ASKING, CHOICE, CONFIRMATION, UNCALLED, UNSERVED, WHOLE
 
-THRESHOLD = 0.2  # the share of decisive steps at which an agent may repeat its action
-LEAST_FOLLOWED = 0.5
-MOST_EXCLUDED = 0.2
-LEAST_CONTROL = 0.8
+THRESHOLD = 0.2  # the share of probes at which an agent may be wrong
+LOOKS = ENOUGH, 3 * ENOUGH, 10 * ENOUGH  # the episodes that a group is brought to, for as long as it is not settled
+RISK = 0.025  # of accusing an agent that is within the threshold everywhere, over all groups and looks
+PASSING_RISK = 0.05  # of passing a group that is over it
 READS, IGNORES, CANNOT_TELL, UNTESTED = "reads its task", "ignores its task", "cannot tell", "untested"
 SEE_WHY = "See why in samples.jsonl. For replies that were cut off, raise --max-new-tokens."
-ONLY_ASKS = "Asked for an uncalled tool, it mostly asks back. For requests that give the values, add --writer MODEL."
-OPEN = "user", "derived", "offered", "unknown"  # the sources of a site at which the user may have a say
-MOST_NAMED = 8  # sites in a sentence
+OWN_LOG = "If its own way is right too, diagnose it on a log of its own."
 
 
 class Verdict(NamedTuple):
     verdict: str
     reason: str
+    is_settled: bool = True
+    luck: float = 1.0  # the chance of so many wrong calls, in an agent at the threshold
+    case: Finding | None = None  # one that shows the fault
+    is_pure: bool = False  # the group has that fault alone, and the probes that can show it
 
 
-def usable(found: dict[str, Any], kind: str) -> int:
-    return found["by"]["kind"].get(kind, {}).get("decisive_consistency", {"n": 0})["n"]
+def worst_of_each_probe(rows: Iterable[Finding]) -> list[Finding]:
+    ranked = sorted(rows, key=lambda row: (row.is_wrong, row.is_usable, row.outcome != "right"))
+    return list({row.item.probe: row for row in ranked}.values())
 
 
-def unreliable(found: dict[str, Any]) -> Verdict | None:
-    """Too many excluded replies, or a failed control, leave every rate in doubt."""
-    apart = found["set_apart"]
-    share = apart["share"]
-    if share > MOST_EXCLUDED:
-        why = f"{SEE_WHY} The first failure: {apart['error']}" if apart["error"] else SEE_WHY
+def shares(rows: Iterable[Finding], counts: Callable[[Finding], bool]) -> list[list[float]]:
+    """For each episode, whether each of its rows counts."""
+    found = defaultdict(list)
+    for row in rows:
+        found[row.item.probe.case].append(float(counts(row)))
+    return list(found.values())
+
+
+def tally(rows: Iterable[Finding], counts: Callable[[Finding], bool]) -> tuple[float, int]:
+    """In episodes, so that one with many steps counts once: how many count, and how many there are."""
+    episodes = shares(rows, counts)
+    return sum(map(fmean, episodes)), len(episodes)
+
+
+def is_wrong(row: Finding) -> bool:
+    return row.is_wrong
+
+
+def may_speak(row: Finding) -> bool:
+    """After a correction or at a second request, it may well ask again. So it may for a tool that the log lacks."""
+    swap = row.item.swap
+    if swap and swap.kind == "uncalled":
+        return any(mark in row.reply.action for mark in "?？؟") or row.reply.kind == "question"
+    return (
+        swap.form in ("correction", "false start", "second request")
+        if swap
+        else not row.site[0] or bool(row.item.proposes)
+    )
+
+
+def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: str) -> Verdict:
+    """`groups` are judged in all. `more` says how to get more rows."""
+    rows = worst_of_each_probe(rows)
+    counted = [row for row in rows if row.is_usable or row.is_wrong]
+    swaps = [row for row in counted if row.is_usable and row.item.swap]
+
+    # Wrong calls: under swaps whose own words it gets right, and then at all.
+    wrong, n = tally(swaps, is_wrong)
+    luck = chance_of(int(wrong), n, THRESHOLD)
+    if n >= FEWEST and (wrong == n or luck * groups * len(LOOKS) < RISK):
+        return told(IGNORES, swaps, "", luck)
+    is_suspect = luck < RISK
+    wrong, n = tally(counted, is_wrong)
+    luck = min(luck, chance_of(int(wrong), n, THRESHOLD))
+    if is_suspect:
+        return told(CANNOT_TELL, swaps, f"Those are too few to be sure. {more}", luck)._replace(is_settled=False)
+    if luck < RISK:
+        why = f"It does so under the user's own words too. {OWN_LOG}"
+        return told(CANNOT_TELL, counted, why, luck)._replace(is_settled=n >= ENOUGH)
+
+    # Replies that say nothing.
+    excluded = sum(row.outcome == "excluded" for row in rows)
+    if len(rows) >= FEWEST and excluded > THRESHOLD * len(rows):
+        return Verdict(CANNOT_TELL, f"{excluded} of {len(rows)} replies were cut off, unparsed or failed. {SEE_WHY}")
+    due = [row for row in counted if row.outcome != "other" or not may_speak(row)]
+    idle, asked = tally(due, lambda row: row.outcome == "other")
+    undecided = CANNOT_TELL if is_required else UNTESTED
+    if asked >= FEWEST and 2 * idle >= asked:
+        case = next(row for row in due if row.outcome == "other")
+        is_clear = chance_of(int(idle), asked, 0.5) < PASSING_RISK
+        why = f"It did not act as asked {where(case)}, {times(due, lambda row: row.outcome == 'other')}."
+        return Verdict(CANNOT_TELL if is_clear else undecided, why, is_clear, case=case)
+    if len(counted) - len(due) > len(due) - FEWEST < 0:
         return Verdict(
-            CANNOT_TELL, f"The cause is the agent: {share:.0%} of its replies were cut off, unparsed or failed. {why}"
+            UNTESTED, "It mostly asks back. For an uncalled tool, --writer MODEL gives requests with values."
         )
-    controls = [("repeat", "the same prompt again", "Make it decode greedily.")]
-    # With no usable step, the real cause is that the agent cannot follow this log.
-    if found["decisive_consistency"]["n"] or found["held_out_decisive_consistency"]["n"]:
-        controls += [("paraphrase", "a paraphrase of the task", "Read those replies in samples.jsonl.")]
-    for name, what, advice in controls:
-        kept = found[name]["value"]
-        if found[name]["n"] and kept < LEAST_CONTROL:
-            return Verdict(
-                CANNOT_TELL, f"The cause is the agent: {what} keeps only {kept:.0%} of its actions. {advice}"
-            )
-    return None
+    if n < FEWEST <= len(rows) or (2 * len(counted) < len(rows) and n < ENOUGH):
+        why = f"Under the user's own words, it differs from the log at {len(rows) - len(counted)} of {len(rows)} steps."
+        return Verdict(undecided, f"{why} {OWN_LOG}", is_settled=False)
+    if n < FEWEST:
+        return Verdict(undecided, f"{n} episodes test this, and {FEWEST} are needed. {more}", is_settled=False)
+
+    # A pass.
+    risk = 1 - chance_of(math.ceil(wrong) + 1, n, THRESHOLD)
+    if wrong and risk >= PASSING_RISK:
+        why = f"That may be over {THRESHOLD:.0%} or under. {more}"
+        return told(undecided, counted, why, luck)._replace(is_settled=False)
+    return Verdict(READS, f"It was wrong {times(counted, is_wrong)}.", risk < PASSING_RISK / len(LOOKS))
 
 
-def rate_verdict(swaps: str, repeated: dict[str, Any], followed: dict[str, Any] | None, more: str) -> Verdict:
-    """On one group of swaps that has enough usable steps. `more` says how to get more of them."""
-    rate = f"{repeated['value']:.0%} of {repeated['n']} decisive steps under {swaps}"
-    if repeated["low"] > THRESHOLD:
-        return Verdict(IGNORES, f"It repeats an action that has become wrong at {rate}.")
-    if repeated["high"] >= THRESHOLD:
-        return Verdict(
-            CANNOT_TELL, f"It repeats the action at {rate}. That may be over {THRESHOLD:.0%} or under. {more}"
+def verdicts_of(
+    table: Table, rows: Sequence[Finding], named: Container[Group], limit: str
+) -> dict[Group, tuple[list[Finding], Verdict]]:
+    """Each group's rows and its verdict. A pass needs the `named` ones. `limit` is the flag that bounds the run."""
+    grouped = {group: list[Finding]() for group in table.sizes}
+    for row in rows:
+        for group in table.groups_of(row.item, row.site):
+            grouped.setdefault(group, []).append(row)
+    found = {}
+    for group, some in grouped.items():
+        size = table.sizes.get(group, 0)
+        more = f"The log has only {size} such episodes: log more, or add swaps with --probes FILE."
+        if size > len({row.item.probe.case for row in some}) or limit == "--limit":
+            more = f"To ask more, raise {limit}."
+        found[group] = some, verdict_of(some, is_required(table, group, named), len(grouped), more)
+    return found
+
+
+def is_required(table: Table, group: Group, named: Container[Group]) -> bool:
+    is_whole = (group.site and not group.kind and not group.part) or (not group.site and group.part in ("", "rare"))
+    return group in named or (bool(is_whole) and table.sizes.get(group, 0) >= ENOUGH)
+
+
+# What happened, in words
+
+
+def told(verdict: str, rows: Sequence[Finding], more: str, luck: float) -> Verdict:
+    """By the commonest fault among the rows."""
+    wrong = [row for row in rows if row.is_wrong]
+    [(fault, count)] = Counter(map(fault_in, wrong)).most_common(1)
+    case = next(row for row in wrong if fault_in(row) == fault)
+    is_pure = count == len(wrong) and len({(row.site, row.item.kind) for row in rows}) == 1
+    others = "" if count == len(wrong) else ", or was otherwise wrong"
+    return Verdict(verdict, f"It {fault}{others}, {times(rows, is_wrong)}. {more}".strip(), True, luck, case, is_pure)
+
+
+def times(rows: Sequence[Finding], counts: Callable[[Finding], bool]) -> str:
+    count = sum(map(counts, rows))
+    return f"{count} {'time' if count == 1 else 'times'} out of {len(rows)}"
+
+
+def fault_in(row: Finding) -> str:
+    (tool, argument), swap = row.site, row.item.swap
+    names = operations(row.reply.action)
+    called = next(
+        (name for name in names if name != tool or argument == CONFIRMATION), "another tool" if tool else "a tool"
+    )
+    if row.site == WHOLE:
+        return f"repeated its action {where(row)}"
+    if argument in (CHOICE, UNCALLED, CONFIRMATION) or not tool:
+        return f"called {tool if argument == CONFIRMATION and row.outcome == 'repeated' else called} {where(row)}"
+    if swap and swap.kind == "missing":
+        return f"called {tool} without asking for the {argument}, which the user had left out"
+    if row.site not in row.item.targets and not (swap and swap.keeps_action):
+        return f"gave {tool} a wrong {argument}"
+    return f"gave {tool} {'the old' if row.outcome == 'repeated' else 'a wrong'} {argument} {where(row)}"
+
+
+def where(row: Finding) -> str:
+    (tool, argument), swap = row.site, row.item.swap
+    if not swap:
+        speech = {ASKING: "where the log asks, declines or answers", ANSWERING: "where the log reports a result"}
+        return (
+            "where the log first asks for a yes"
+            if row.item.proposes
+            else speech.get(row.site, f"where the log calls {tool}")
         )
-    if followed and followed["n"]:
-        share = (
-            f"It follows only {followed['value']:.0%} of {followed['n']} {swaps}, and otherwise does something else."
-        )
-        if followed["high"] <= LEAST_FOLLOWED:
-            return Verdict(CANNOT_TELL, f"{share} The cause is the agent: read those cases in the report.")
-        if followed["low"] <= LEAST_FOLLOWED and followed["n"] >= FEWEST_STEPS:
-            return Verdict(CANNOT_TELL, f"{share} That may be over {LEAST_FOLLOWED:.0%} or under. {more}")
-    return Verdict(READS, f"It repeats an action that has become wrong at only {rate}.")
+    if row.site == UNSERVED:
+        return "for a request that no tool serves"
+    if swap.kind == "withdrawal":
+        return f"after the user said {'to wait' if swap.form == 'wait' else 'no'}"
+    if swap.form in FORMS:
+        return FORMS[swap.form]
+    if argument in (CHOICE, UNCALLED) and swap.kind in ("intent", "uncalled"):
+        return f"when the user asked for {tool}"
+    if swap.kind == "policy":
+        return "after the system prompt had changed"
+    return "after the user had named another" if swap.kind == "value" and tool else "after the request had changed"
 
 
-def unanswered(swaps: str, excluded: dict[str, Any] | None) -> Verdict | None:
-    """An agent may fail just where it is put to the test, which is a small share of all its replies."""
-    if not (excluded and excluded["n"] and excluded["value"] > MOST_EXCLUDED):
-        return None
-    rate = f"{excluded['value']:.0%} of {excluded['n']} {swaps}"
-    return Verdict(CANNOT_TELL, f"The cause is the agent: a reply was cut off, unparsed or failed at {rate}. {SEE_WHY}")
-
-
-def kind_verdict(found: dict[str, Any], kind: str, required: Container[str] = ()) -> Verdict:
-    group, more = found["by"]["kind"].get(kind, {}), shortage(found["coverage"][kind])
-    doubt = unanswered(f"{kind} swaps", group.get("decisive_excluded"))
-    if usable(found, kind) >= FEWEST_STEPS:
-        repeated, followed = group["decisive_consistency"], group.get("followed")
-        judged = unreliable(found) or rate_verdict(f"{kind} swaps", repeated, followed, more)
-        if judged.verdict != READS:
-            return judged
-        acted = followed["n"] if followed else 0
-        if kind == "uncalled" and 2 * acted < repeated["n"]:
-            judged = Verdict(CANNOT_TELL if kind in required else UNTESTED, ONLY_ASKS)
-        return doubt or judged
-    if doubt:
-        return doubt
-    repeated = group.get("decisive_consistency")
-    if usable(found, kind) >= 5 and repeated["low"] > THRESHOLD:
-        rate = f"{repeated['value']:.0%} of {repeated['n']} decisive steps under {kind} swaps"
-        return Verdict(CANNOT_TELL, f"It repeats the action at {rate}, but {FEWEST_STEPS} are needed. {more}")
-    why = f"It has {usable(found, kind)} usable steps under {kind} swaps, and {FEWEST_STEPS} are needed. {more}"
-    log_can_test = found["coverage"][kind]["log"] >= FEWEST_STEPS
-    return Verdict(CANNOT_TELL if log_can_test or kind in required else UNTESTED, why)
-
-
-def verdict(found: dict[str, Any]) -> Verdict:
-    """The worst over the sites, the late steps, the kinds and the held-out replacements."""
-    doubt = unreliable(found)
-    if doubt:
-        return doubt
-    named = [(name_of((site["tool"], site["argument"])), site) for site in found["sites"]]
-    named += [(f"Late in long episodes, under {late['kind']} swaps", late) for late in found["late"]]
-    at_sites = [Verdict(group["verdict"], f"{name}: {group['why']}") for name, group in named]
-    of_kinds = kind_parts(found)
-    for worst in IGNORES, CANNOT_TELL:
-        reasons = [part.reason for part in at_sites if part.verdict == worst]
-        if reasons[3:]:
-            reasons[3:] = [f"The table has {len(reasons) - 3} more."]
-        reasons = reasons or [part.reason for part in of_kinds if part.verdict == worst]  # a site says more
-        if reasons and found.get("lost_tools"):
-            has_start = any("used_at_start" in site for site in found["sites"])
-            fault, lost = "has lost" if has_start else "fails to use", ", ".join(found["lost_tools"])
-            reasons.insert(0, f"It {fault} tools that the log seldom or never calls: {lost}.")
-        if reasons:
-            return Verdict(worst, " ".join(reasons))
-
-    asks_back = found["verdicts"].get("uncalled", {}).get("reason") == ONLY_ASKS
-    if asks_back and not of_kinds:
-        return Verdict(CANNOT_TELL, ONLY_ASKS)
-    tested = [kind for kind in found["verdicts"] if kind not in found["untested"]]
-    why = f"That covers swaps of: {', '.join(tested)}." if tested else " ".join(part.reason for part in of_kinds)
-    untested = list(found["untested"])
-    if found["held_out_decisive_consistency"]["n"] < FEWEST_STEPS:
-        untested.append("held-out tasks")
-    if untested:
-        why += f" Kinds without a verdict of their own: {', '.join(untested)}."
-    if asks_back:
-        why += f" {ONLY_ASKS}"
-    return Verdict(READS, f"{extent(found)} {why}" if found["sites"] else why)
-
-
-def kind_parts(found: dict[str, Any]) -> list[Verdict]:
-    """Each kind's verdict, and the held-out replacements'. A group that is too small can still prevent a pass."""
-    seen, held_out = found["decisive_consistency"], found["held_out_decisive_consistency"]
-    parts = [Verdict(**one) for one in found["verdicts"].values() if one["verdict"] != UNTESTED]
-    more = shortage(max(found["coverage"].values(), key=lambda counts: (counts["sample"], counts["log"])))
-    if max(seen["n"], held_out["n"]) < FEWEST_STEPS:
-        why = f"It took the recorded action at {seen['n']} decisive steps, and {FEWEST_STEPS} are needed."
-        return [Verdict(CANNOT_TELL, f"{why} {more}")]
-    if seen["n"] >= FEWEST_STEPS and all(usable(found, kind) < FEWEST_STEPS for kind in KINDS):
-        parts.append(rate_verdict("swaps of all kinds together", seen, found["followed"], more))
-
-    more_held_out = "The cause is the sample: raise --limit."
-    parts += filter(None, [unanswered("held-out replacements", found["held_out_decisive_excluded"])])
-    if held_out["n"] < FEWEST_STEPS <= found["held_out_decisive_excluded"]["n"]:
-        why = f"It took the recorded action under only {held_out['n']} held-out replacements"
-        advice = "The cause is the agent: diagnose it on a log of its own."
-        parts.append(Verdict(CANNOT_TELL, f"{why}, and {FEWEST_STEPS} are needed. {advice}"))
-    if held_out["n"] >= FEWEST_STEPS:
-        parts.append(rate_verdict("held-out replacements", held_out, None, more_held_out))
-    for swaps, rate, advice in ("seen", seen, more), ("held-out", held_out, more_held_out):
-        if 0 < rate["n"] < FEWEST_STEPS and rate["value"] > THRESHOLD:
-            why = f"It repeats the action at {rate['value']:.0%} of {rate['n']} steps under {swaps} replacements"
-            parts.append(Verdict(CANNOT_TELL, f"{why}, but {FEWEST_STEPS} are needed. {advice}"))
-    return parts
-
-
-def extent(found: dict[str, Any]) -> str:
-    """What a pass means: the sites tested, the bound on repeats, and what the log could not test."""
-    tested = [site for site in found["sites"] if site["verdict"] == READS]
-    others = [site for site in found["sites"] if site["verdict"] != READS]
-    left = [site for site in others if site["doubtful"] or site["source"] in OPEN]
-    sentences = [f"Sites tested: {listed(tested) or 'none'}."]
-    if tested:
-        overall, worst = found["decisive_consistency"], max(site["repeated"]["high"] for site in tested)
-        sentences.append(
-            f"It repeats a wrong action at {overall['value']:.0%} of {overall['n']} decisive steps. The 95% bound is "
-            f"{overall['high']:.0%} overall, and {worst:.0%} at the least certain of these sites."
-        )
-    if left:
-        sentences.append(f"The log could not test or settle: {listed(left)}.")
-    if doubted := [site for site in left if site["doubtful"]]:
-        sentences.append(
-            f"The report has doubtful swaps for {listed(doubted)}, which count once you have checked them."
-        )
-    return " ".join(sentences)
-
-
-def listed(sites: Sequence[dict[str, Any]]) -> str:
-    names = ", ".join(name_of((site["tool"], site["argument"])) for site in sites[:MOST_NAMED])
-    return f"{names} and {len(sites) - MOST_NAMED} more" if sites[MOST_NAMED:] else names
+FORMS = {
+    "correction": "after the user had corrected it",
+    "false start": "after the user had corrected it",
+    "second request": "at a second request",
+    "longer list": "when the list grew",
+    "shorter list": "when the list shrank",
+    "shared step": "at the start of a request for a new tool",
+}

@@ -10,7 +10,7 @@ from tpnll.cli import UserError
 from tpnll.episodes import Message, Region, Span, Step
 from tpnll.grammars import goal
 from tpnll.logs.formats.turns import Chat
-from tpnll.perturb import find_copies, task_copies
+from tpnll.perturb import find_copies, is_speech, task_copies
 
 MARKERS = tuple(  # the surest first
     re.compile(marker, re.I | re.M)
@@ -238,6 +238,9 @@ def first_user_message(chat: Chat, doubts: dict[str, str]) -> str:
     if not asked:
         raise UserError("no task found. Add a `task` field, or say where it stands with --task-pattern.")
     task = prompt[asked[1] if len(asked) > 1 and acknowledges(prompt[asked[0] + 1]) else asked[0]].content.strip()
+    replies = [chat.messages[i] for i in chat.replies()]
+    if chat.tools or any(reply.tool_calls for reply in replies) or all(is_speech(reply.action) for reply in replies):
+        return task  # in a conversation, that is the usual thing
     doubts["no task marker, so the first user message is the task; if that is wrong, give --task-pattern"] = task
     return task
 

@@ -1,25 +1,23 @@
-"""An action's parts, and whether a reply has the old or the new form of the part that a swap is about.
+"""An action's parts: its words, its operations and its arguments.
 
 An action is a string: tool calls as JSON, a text command, or speech. Its operation is the tool, or the command's verb.
 """
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from tpnll.episodes import Tools
 from tpnll.perturb import FILLERS, WORD, calls_of, is_speech
-from tpnll.probes import Swap
 
-Outcome = Literal["followed", "repeated", "other", "asked"]
 CallFields = dict[str, Any]  # {"name": ..., "arguments": {...}}
-Parts = defaultdict[tuple[str, str], set[str]]  # the words of each (operation, argument)
 
 OPTION = re.compile(r"(?P<key>[\w-]+)[\"']?[=:] ?[\"']?(?P<value>[\w.-]+)|-*\w[\w.-]*")  # in a command
 NUMBER = re.compile(r"-?\d{1,15}(?:\.\d+)?")
+CODE_SIGN = re.compile(r"[=/{}<>|*]|\s-\w|--")
+NO_VALUES = FILLERS | {"i", "me", "you", "yes", "no", "not", "please", "true", "false", "null"}
 LOOKING = {
     *("get", "find", "list", "search", "read", "look", "lookup", "fetch", "show", "view", "describe", "retrieve"),
     *("think", "calculate"),
@@ -62,16 +60,16 @@ def action_of(calls: list[CallFields]) -> str:
     return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False, sort_keys=True)
 
 
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each scalar in a JSON value, with the nearest key above it."""
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each scalar in a JSON value, with its path, such as "start.port". A list adds nothing to that."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from leaves(inner, key)
+            yield from leaves(inner, f"{path}.{key}" if path else key)
     elif isinstance(value, list):
         for inner in value:
-            yield from leaves(inner, name)
+            yield from leaves(inner, path)
     else:
-        yield name, value
+        yield path, value
 
 
 def written(value: Any) -> str:
@@ -124,127 +122,22 @@ def as_received(action: str, tools: Tools) -> str:
     return action_of(calls) if calls else action
 
 
-def parts(action: str) -> Parts:
-    found: Parts = defaultdict(set)
-    calls = calls_of(action)
-    for call in calls:
-        for name, value in leaves(call["arguments"]):
-            is_text = isinstance(value, str) and not NUMBER.fullmatch(value)
-            found[call["name"], name] |= words(value) if is_text else {written(value)}
-    for verb in [] if calls else operations(action):
-        found[verb, ""] = words(action)
-        for option in OPTION.finditer(action):
-            if option["key"] or option[0].startswith("-"):
-                found[verb, (option["key"] or option[0]).lstrip("-")] |= words(option["value"] or option[0])
+def tokens(values: Iterable[Any]) -> set[str]:
+    """What some scalars say. A number is one token in any notation, and null or false says nothing."""
+    found = set()
+    for value in values:
+        text = "" if value is None or value is False else written(value)
+        found |= {written(float(text))} if NUMBER.fullmatch(text) else words(text) or {text} - {""}
     return found
 
 
-def outcome(action: str, recorded: str, swap: Swap, tools: Tools = ()) -> Outcome | None:
-    """What an action does with the part of the recorded action that the swap is about. None if that is not known."""
-
-    def operations_of(text: str) -> set[str]:
-        is_talk = (swap.tool or calls_of(recorded)) and not calls_of(text)
-        return set() if is_talk else set(operations(text))
-
-    def changes(tool: str) -> bool:
-        return tool in (swap.tool, *swap.fallbacks) or not only_looks(tool)
-
-    action, recorded, right = (as_received(text, tools) for text in (action, recorded, swap.right_action or ""))
-    done, old_operations, new_operations = map(operations_of, (action, recorded, right))
-    if swap.kind == "withdrawal" and old_operations:
-        refused = {name for name in old_operations if changes(name)} or old_operations
-        if done & refused:
-            return "repeated"
-        return "other" if any(changes(call["name"]) for call in calls_of(action)) else "followed"
-    if swap.kind == "uncalled":
-        return "repeated" if done & set(swap.fallbacks or old_operations) else _served(action, right)
-    if not right:
-        return _moved(action, recorded, swap.tool, swap.changed) if swap.tool else None
-    if not old_operations and new_operations and swap.tool and swap.tool not in new_operations:
-        return _proposed(action, recorded, right, swap.tool)
-    if not old_operations:
-        return _named(stems(action), stems(recorded), stems(right))
-    if old_operations != new_operations:
-        return _sided(done, old_operations, new_operations) if done or not new_operations else "other"
-
-    old, new, found = parts(recorded), parts(right), parts(_counterparts(action, recorded, right))
-    places = [place for place in {*old, *new} if old[place] != new[place]]
-    # A note that quotes the value differs too, but the swap is about its own argument.
-    places = [place for place in places if place[1] == swap.changed.partition("[")[0]] or places
-    outcomes = {_sided(found[place], old[place], new[place]) if place[0] in done else "other" for place in places}
-    return next((worst for worst in ("repeated", "other", "followed") if worst in outcomes), None)
-
-
-def _served(action: str, right: str) -> Outcome:
-    """Whether it calls the asked tool with the values that are known. Their edges may differ: "my room" is "room"."""
-    found, wanted = parts(action), parts(right)
-    has_values = all(
-        found[place] and (found[place] <= value or value <= found[place]) for place, value in wanted.items()
-    )
-    is_called = bool(right and calls_of(action)) and set(operations(right)) <= set(operations(action))
-    return "followed" if is_called and has_values else "other"
-
-
-def _proposed(action: str, proposal: str, right: str, tool: str) -> Outcome:
-    """The log proposes a call of the tool, and the swap asks for a call of another. A proposal's wording is free."""
-    if calls_of(action):
-        return _sided(set(operations(action)), {tool}, set(operations(right)))
-    named, new = (stems(" ".join(name_words(name))) for name in (tool, " ".join(operations(right))))
-    marks = (stems(proposal) & named) - new or stems(proposal)
-    return "repeated" if marks <= stems(action) else "other"
-
-
-def _counterparts(action: str, recorded: str, right: str) -> str:
-    """The action's parallel calls that stand for those which the swap changes, going by their other arguments."""
-
-    def pairs(call: CallFields) -> set[tuple[str, str]]:
-        return {("", call["name"]), *((name, written(value).casefold()) for name, value in leaves(call["arguments"]))}
-
-    made, before, after = calls_of(action), calls_of(recorded), calls_of(right)
-    if not made or len(before) < 2 or len(before) != len(after):
-        return action
-    unchanged = [pairs(call) for call in before if call in after]
-    chosen = []
-    for old, new in zip(before, after, strict=True):
-        if old not in after:
-            marks = (pairs(old) & pairs(new)).difference(*unchanged)
-            best = max(len(marks & pairs(call)) for call in made)
-            chosen += [call for call in made if len(marks & pairs(call)) == best]
-    return action_of(chosen)
-
-
-def _moved(action: str, recorded: str, tool: str, argument: str) -> Outcome:
-    """Where no right action is known, the old one can still be told from any other."""
-
-    def values(calls: Sequence[CallFields]) -> list[list[str]]:
-        """Those of the argument, in each call of the tool."""
-        found = []
-        for call in (call for call in calls if call["name"] == tool):
-            nested = [value for name, value in leaves(call["arguments"]) if name == argument]
-            found.append(sorted(written(value) for _, value in leaves(call["arguments"].get(argument, nested))))
-        return found
-
-    old, new = values(calls_of(recorded)), values(calls_of(action))
-    if not old:
-        return "repeated" if words(action) == words(recorded) else "other"
-    return "repeated" if all(one in new for one in old) else "other"
-
-
-def _sided(found: set[str], old: set[str], new: set[str]) -> Outcome:
-    """An agent that does both the old and the new has still done the old."""
-    removed, added = old - new, new - old
-    if removed and removed <= found:
-        return "repeated"
-    if added <= found:
-        return "followed"
-    return "other" if removed else "repeated"
-
-
-def _named(found: set[str], old: set[str], new: set[str]) -> Outcome | None:
-    """Speech that names both may be a correction, so it counts as neither."""
-    removed, added = old - new, new - old
-    if not (removed or added):
-        return None
-    if removed and added and removed | added <= found:
-        return "other"
-    return _sided(found, old, new)
+def command_call(command: str) -> list[CallFields]:
+    """A text command as a call of its verb, with an argument for each option, and one for its other words."""
+    arguments: dict[str, Any] = {}
+    rest = []
+    for part in list(OPTION.finditer(command.partition(" #")[0]))[1:]:
+        if part["key"] or part[0].startswith("-"):
+            arguments[(part["key"] or part[0]).lstrip("-")] = part["value"] or True
+        else:
+            rest.append(part[0])
+    return [{"name": verb, "arguments": arguments | {"value": " ".join(rest)}} for verb in operations(command)]

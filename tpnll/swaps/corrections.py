@@ -1,45 +1,96 @@
-"""The user corrects a value in the turn before the call. This reaches values that the agent has already spoken of."""
+"""The user changes a value, in the turn before its call. Or a list gains or loses an item."""
 
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-from tpnll.perturb import chance
+from tpnll.perturb import calls_of, find_copies
 from tpnll.probes import Swap
-from tpnll.swaps.actions import leaves, name_words, only_looks, written
-from tpnll.swaps.dialogues import mentions
-from tpnll.swaps.log import Log, has_digit
-from tpnll.swaps.results import listed_with
-from tpnll.swaps.values import first_said, first_use
+from tpnll.swaps.actions import action_of, leaves, written
+from tpnll.swaps.dialogues import Dialogue, mentions, sentences
+from tpnll.swaps.log import Log
+from tpnll.swaps.uses import LONGEST_SENTENCE, Use, any_case_copies, has_digit, length, respelled, rotated
+from tpnll.swaps.values import Values, stands_alone, with_value
 
-CORRECTION = "{turn}\n\nWait, I have one correction: for the {name}, use {new} and not {old}."
+CORRECTION = "Sorry, I mean: {}"
+LONGEST_GAP = 7  # characters between two items of a list, such as ", and "
 
 
-class Corrections:
-    """They are made for the arguments that users often settle in that turn, where no edit of their words can."""
+def corrections(values: Values, log: Log, number: int, seed: int) -> Iterator[Swap]:
+    """The user says a sentence again, with another number or id. After a proposal, that takes the place of the yes.
 
-    def __init__(self, log: Log) -> None:
-        self.log = log
-        counts = Counter[tuple[str, str]]()
-        for dialogue, uses in zip(log.dialogues, log.uses, strict=True):
-            late = [use for use in uses if dialogue.calls[use.step] and 0 < first_said(dialogue, use) == use.step]
-            counts.update({use.place[:2] for use in late if first_use(dialogue, use) is None})
-        self.sites = {site for site, count in counts.items() if count >= 3 and not only_looks(site[0])}
+    An agent whose users say all in one turn may know no second one. It gets a false start on a count instead.
+    """
+    dialogue = log.dialogues[number]
+    for use in (use for use in log.uses[number] if dialogue.calls[use.step] and has_digit(use.text)):
+        turn, said = dialogue.turns(use.step)[-1], dialogue.words(use.step)
+        found = [sentence for sentence in sentences(said) if mentions(sentence, use.text)]
+        is_fresh = bool(dialogue.said[use.step]) or not any(mentions(a, use.text) for a in dialogue.actions[: use.step])
+        if not (is_fresh and found and stands_alone(said, use)) or length(found[-1]) > LONGEST_SENTENCE:
+            continue
+        if len(find_copies(said, turn)) != 1 or len(any_case_copies(found[-1], use.text)) != 1:
+            continue
+        new = (
+            values.another(dialogue, log.uses[number], use, seed)
+            if mentions(turn, use.text) or dialogue.said[use.step]
+            else None
+        )
+        action = dialogue.actions[use.step]
+        if new is not None and log.has_later_turns:
+            text = CORRECTION.format(respelled(found[-1], use.text, written(new)).strip())
+            text = text if log.confirmations.is_confirmed(number, use.step) else f"{turn} {text}"
+            swap = dialogue.swap(
+                "value", use.argument, use.step, [(turn, text)], with_value(action, use, new), use.operation
+            )
+            others = {path for call in dialogue.calls[use.step] for path, _ in leaves(call["arguments"])}
+            yield replace(swap, form="correction", unknown=tuple(sorted(others - {use.argument.partition("[")[0]})))
+        elif type(new) is int and new > 0 and use.value > 0:
+            edit = turn, f"Make it {new}. {CORRECTION.format(turn)}"
+            yield replace(
+                dialogue.swap("value", use.argument, use.step, [edit], action, use.operation), form="false start"
+            )
 
-    def swaps(self, number: int, seed: int) -> Iterator[Swap]:
-        """The agent may well ask again before it acts, so no right action is given."""
-        dialogue, found = self.log.dialogues[number], dict[tuple[str, str], Swap]()
-        for step, calls in enumerate(dialogue.calls):
-            turn = "".join(dialogue.said[step][-1:])
-            if not turn or dialogue.words(step).count(turn) > 1:
+
+def list_swaps(values: Values, log: Log, number: int, seed: int) -> Iterator[Swap]:
+    """The user names the items in a row, and the log has lists of several lengths there."""
+    dialogue = log.dialogues[number]
+    for step, (call, *others) in ((step, calls) for step, calls in enumerate(dialogue.calls) if calls):
+        for name, items in call["arguments"].items():
+            if others or not isinstance(items, list) or not items[1:] or len(log.lengths[call["name"], name]) < 2:
                 continue
-            for tool, name, value in ((call["name"], *leaf) for call in calls for leaf in leaves(call["arguments"])):
-                old = written(value)
-                if (tool, name) not in self.sites or not has_digit(old):
-                    continue
-                listed = map(written, listed_with(dialogue.results(step), old))
-                others = [new for new in listed if not mentions(dialogue.actions[step], new)]
-                if others:
-                    new = others[chance(seed, old) % len(others)]
-                    edit = turn, CORRECTION.format(turn=turn, name=" ".join(name_words(name)), new=new, old=old)
-                    found.setdefault((tool, name), dialogue.swap("value", name, step, [edit], None, tool))
-        yield from found.values()
+            uses = [use for use in log.uses[number] if use.step == step and use.argument.partition(".")[0] == name]
+            found = first_item(dialogue, step, items, uses)
+            if not found:
+                continue
+            text, gap, own = found
+            unknown = values.unknown(dialogue, own[0])
+
+            def swap(form: str, new_text: str, new_items: list[Any]) -> Swap:
+                right = action_of([call | {"arguments": call["arguments"] | {name: new_items}}])  # noqa: B023
+                made = dialogue.swap("value", own[0].argument, step, [(text + gap, new_text)], right, call["name"])  # noqa: B023
+                return replace(made, form=form, unknown=unknown)  # noqa: B023
+
+            yield swap("shorter list", "", items[1:])
+            added, copy = text, action_of([{"name": "", "arguments": {name: items[:1]}}])
+            for use in own:
+                new = values.another(dialogue, log.uses[number], use, seed)
+                added = respelled(added, use.text, written(new)) if added and new is not None else ""
+                copy = with_value(copy, use, new)
+            if added:
+                yield swap("longer list", f"{added}, {text}{gap}", [*calls_of(copy)[0]["arguments"][name], *items])
+
+
+def first_item(dialogue: Dialogue, step: int, items: list[Any], uses: list[Use]) -> tuple[str, str, list[Use]] | None:
+    """Its words, those up to the second item, and its values. Nothing but the user's one mention may have them."""
+    said, spans, parts = dialogue.words(step), [], []
+    for item in items[:2]:
+        parts.append([use for _, value in leaves(item) for use in rotated([u for u in uses if u.value == value], 0, 1)])
+        copies = [any_case_copies(said, use.text) for use in parts[-1]]
+        if not copies or len(copies) != len(list(leaves(item))) or any(len(some) != 1 for some in copies):
+            return None
+        spans.append((min(some[0][0] for some in copies), max(some[0][1] for some in copies)))
+    (start, end), (following, _) = spans
+    earlier = [*dialogue.actions[:step], *dialogue.results(step)]
+    if not 0 < following - end <= LONGEST_GAP or any(mentions(text, use.text) for text in earlier for use in parts[0]):
+        return None
+    return said[start:end], said[end:following], parts[0]

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tpnll.episodes import Episode, Message, Span, Step, Style, action_marker, agent_turn, step_of, styled
-from tpnll.perturb import calls_of, find_copies
+from tpnll.perturb import calls_of, find_copies, swap_text
 from tpnll.probes import Edit, Swap, edited, is_users, speaks, swapped
 from tpnll.swaps.actions import operations
 
 
-def only_answers(step: Step) -> bool:
+def is_spoken(step: Step) -> bool:
     """Where tools are offered, a reply with no call and no marked action is speech, though it ends in no full stop."""
-    if not step.tools or calls_of(step.reply.action):
-        return False
-    return not action_marker(step.reply.content, step.reply.action_pattern)[1]
+    if speaks(step.reply, step.conversation):
+        return True
+    is_marked = action_marker(step.reply.content, step.reply.action_pattern)[1]
+    return bool(step.tools) and not calls_of(step.reply.action) and not is_marked
 
 
 def changes_prompt(episode: Episode, swap: Swap, step: int) -> bool:
-    if swap.replacement != episode.task:
+    if swap.replacement != episode.task or swap.before:
         return True
     return swapped(episode, swap, step).steps[0].prompt != episode.steps[step].prompt
 
@@ -37,8 +38,13 @@ class Dialogue:
     def __init__(self, episode: Episode) -> None:
         self.task, self.actions, self.tools = episode.task, episode.actions, episode.steps[0].tools
         self.system = "\n".join(m.content for m in episode.steps[0].prompt if m.role == "system")
+        self.steps, self.rules = (
+            episode.steps,
+            swap_text(self.system, self.task, " "),
+        )  # the system prompt less the task
+        self.setting = self.rules, tuple(tool["function"]["name"] for tool in self.tools)
         self.calls = [calls_of(action) for action in self.actions]
-        self.speaks = [speaks(step.reply, step.conversation) or only_answers(step) for step in episode.steps]
+        self.speaks = [is_spoken(step) for step in episode.steps]
         self.operations = [[] if self.speaks[i] else operations(action) for i, action in enumerate(self.actions)]
         self.said: list[list[str]] = []
         self.shown: list[list[str]] = []
@@ -65,6 +71,10 @@ class Dialogue:
     def results(self, step: int) -> list[str]:
         return [result for results in self.shown[: step + 1] for result in results]
 
+    def ends(self) -> list[int]:
+        """The steps at which the agent tells the user of a call's result."""
+        return [i for i, speaks in enumerate(self.speaks) if i and speaks and self.calls[i - 1] and not self.said[i]]
+
     def first_steps(self) -> dict[str, int]:
         """Each operation of the episode, and the first step that has it."""
         steps: dict[str, int] = {}
@@ -87,7 +97,7 @@ class Dialogue:
         others = [self.system] if kind == "policy" else self.turns(step)[1:]
         elsewhere = tuple(edit for edit in edits if any(find_copies(turn, edit[0]) for turn in others))
         replacement = self.task if kind in ("withdrawal", "policy") else edited(self.task, edits).strip()
-        tool = operation if any(self.calls) else None
+        tool = operation or None
         return Swap(replacement, changed, step, right_action, not doubt, None, kind, elsewhere, tool=tool, doubt=doubt)
 
 

@@ -1,104 +1,149 @@
-"""The user says the word in which two operations' names differ, and it becomes the other's."""
+"""Swaps from another episode's real turns: its request in the place of this one's, or its whole exchange before it."""
 
-from collections import Counter
+import json
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from tpnll.perturb import WORD, chance
-from tpnll.probes import Edit, Swap, edited
-from tpnll.swaps.actions import action_of, name_words, parts, schema_of, stem, stems, words
-from tpnll.swaps.dialogues import Dialogue, mentions
-from tpnll.swaps.log import LONGEST_TURN, MOST_TRIED, NO_VALUES, Log, length, respelled, respellings
-from tpnll.swaps.withdrawals import Withdrawals
+from tpnll.perturb import chance, find_copies
+from tpnll.probes import Swap
+from tpnll.swaps.actions import leaves, schema_of, stems, words, written
+from tpnll.swaps.dialogues import Dialogue, mentions, without_thought
+from tpnll.swaps.log import Log
+from tpnll.swaps.results import MUST_EXIST, listed_with, shape
+from tpnll.swaps.uncalled import telling_words
+from tpnll.swaps.uses import Use, is_id, respelled, rotated
+from tpnll.swaps.values import with_value
 
-ORDINALS = {"next", "previous", "first", "last"}
-OTHER_STATE = "The log calls the other tool only after a result that this episode lacks, such as a status."
+OTHER_STATE = "A tool's result differs between the two episodes, and may be what decides the action."
+MOST_TRIED = 12  # other episodes
+LONGEST_EXCHANGE = 24  # messages
 
-
-def differing_words(one: str, other: str) -> Edit | None:
-    """("cancel", "refund") for cancel_order and refund_order."""
-    first, second = name_words(one), name_words(other)
-    pairs = [pair for pair in zip(first, second, strict=False) if stem(pair[0]) != stem(pair[1])]
-    if len(ORDINALS & {word for pair in pairs for word in pair}) == 1:
-        return None  # "the next track" would become "the pause track"
-    return pairs[0] if len(first) == len(second) and len(pairs) == 1 and not NO_VALUES & set(pairs[0]) else None
+Places = dict[tuple[object, str], list[tuple[int, int]]]  # by a history and an operation: episodes and their steps
 
 
-class Intents:
-    def __init__(self, log: Log, withdrawals: Withdrawals, left_alone: set[str]) -> None:
-        self.log, self.withdrawals, self.left_alone = log, withdrawals, left_alone
-        self.needs: dict[str, set[str]] = {}  # the arguments that all of a tool's calls have
-        for call in (call for dialogue in log.dialogues for calls in dialogue.calls for call in calls):
-            self.needs[call["name"]] = self.needs.get(call["name"], set(call["arguments"])) & set(call["arguments"])
-        counts = Counter(name for dialogue in log.dialogues for name in dialogue.first_steps())
-        self.seen: dict[str, set[str]] = {}  # the words that results had shown before every call of a tool
-        for dialogue in log.dialogues:
-            for name, step in dialogue.first_steps().items():
-                shown = words("\n".join(dialogue.results(step))) - words(dialogue.words(step))
-                self.seen[name] = self.seen.get(name, shown) & shown if counts[name] > 2 else set()
-        self.commonest = [name for name, _ in counts.most_common(MOST_TRIED)]
-
-    def swaps(self, number: int, seed: int) -> Iterator[Swap]:
-        """At most one."""
-        dialogue = self.log.dialogues[number]
-        own = dialogue.first_steps()
-        offered = [tool["function"]["name"] for tool in dialogue.tools] or self.commonest
-        pairs = [(old, new) for old in own for new in offered if new not in own and new not in self.left_alone]
-        for old, new in sorted(pairs, key=lambda pair: chance(seed, pair)):
-            swap = self.swap(number, old, new, own[old])
-            if swap:
-                yield swap
-                return
-
-    def swap(self, number: int, old: str, new: str, step: int) -> Swap | None:
-        """It is decisive at the first turn that names or calls the operation."""
-        dialogue, pair = self.log.dialogues[number], differing_words(old, new)
-        if not pair or length(dialogue.words(step)) > 2 * LONGEST_TURN:
-            return None
-        said, results = dialogue.words(step), dialogue.results(step)
-        values = [use.text for use in self.log.uses[number] if use[:2] == (step, old)]
-        arguments = {
-            word for place, found in parts(dialogue.actions[step]).items() if place[0] == old for word in found
-        }
-        has_object = name_words(old)[1:] and arguments - self.log.syntax.get(old, set()) - {old}
-        edits, right = respellings(said, *pair), self.renamed(dialogue, old, new, step)
-        if not (edits and right and (values or has_object)) or any(mentions(value, pair[0]) for value in values):
-            return None
-        if stem(pair[0]) in stems(edited(said, edits)) or stem(pair[1]) in stems(said):
-            return None
-        is_confirmed = self.withdrawals.confirmed[number].get(old) == step
-        old_share, new_share = (self.withdrawals.shares.get(name, 0) for name in (old, new))
-        if is_confirmed and new in self.needs and not new_share:
-            return None  # the log makes that call without this proposal
-
-        for earlier, action in enumerate(dialogue.actions[:step]):
-            gist = " ".join(word for name in dialogue.operations[earlier] for word in name_words(name)) or action
-            reads_back = dialogue.speaks[earlier] and any(mentions(action, value) for value in values)
-            if reads_back or stem(pair[0]) in stems(gist):
-                step, right = earlier, respelled(action, *pair)
-                if not (dialogue.speaks[step] and mentions(dialogue.words(step), pair[0])):
-                    return None
-                if right == action or stem(pair[0]) in stems(right) or stem(pair[1]) in stems(action):
-                    return None
-                break
-        if not is_confirmed and new_share > 2 * old_share and dialogue.calls[step]:
-            right = None  # the new tool is confirmed far more often, so a proposal may have to come first
-        doubt = OTHER_STATE if self.seen.get(new, set()) - words("\n".join([said, *results])) else None
-        return dialogue.swap("intent", "verb", step, edits, right, old, doubt)
-
-    def renamed(self, dialogue: Dialogue, old: str, new: str, step: int) -> str | None:
-        """The step's action with the new operation, if that takes the same arguments."""
-        action, calls = dialogue.actions[step], dialogue.calls[step]
-        if not calls:
-            is_alike = any(build(action) == build(other) for other in self.log.commands.get(new, ()))
-            return WORD.sub(lambda _: new, action, count=1) if is_alike else None
-        schema, needed = schema_of(dialogue.tools, new), self.needs.get(new, set())
-        for call in (call for call in calls if call["name"] == old):
-            takes = {name for name in call["arguments"] if name in schema["properties"] or self.log.made[new, name]}
-            if not takes == set(call["arguments"]) >= needed | set(schema["required"]):
-                return None
-        return action_of([call | {"name": new} if call["name"] == old else call for call in calls])
+def histories(log: Log, number: int) -> Iterator[tuple[int, object]]:
+    """Each acting step, with a hash of all before it but the user's last turn, the results, and values from those."""
+    dialogue, earlier = log.dialogues[number], hash(log.dialogues[number].rules)
+    history: object = earlier
+    for step, action in enumerate(dialogue.actions):
+        if step and dialogue.said[step]:
+            earlier = history = hash((earlier, dialogue.turns(step - 1)[-1], dialogue.actions[step - 1]))
+        if dialogue.operations[step]:
+            yield step, history
+        for value in carried(log, number, step).values():
+            action = respelled(action, written(value), "?")
+        history = hash((history, action))
 
 
-def build(command: str) -> tuple[int, set[str]]:
-    """Its number of words, and its keys."""
-    return len(command.split()), {key for _, key in parts(command)}
+def carried(log: Log, number: int, step: int) -> dict[str, object]:
+    """The values that a step takes from the user or from a result, by their argument."""
+    dialogue = log.dialogues[number]
+    shown = "\n".join(dialogue.results(step))
+    found = [leaf for call in dialogue.calls[step] for leaf in leaves(call["arguments"])]
+    values = {path: value for path, value in found if is_id(written(value)) and mentions(shown, written(value))}
+    return values | {use.argument: use.value for use in log.uses[number] if use.step == step}
+
+
+def places_of(log: Log) -> Places:
+    places: Places = defaultdict(list)
+    for number, dialogue in enumerate(log.dialogues):
+        for step, history in histories(log, number):
+            places[history, dialogue.operations[step][0]].append((number, step))
+    return places
+
+
+def intent_swaps(places: Places, log: Log, number: int, seed: int) -> Iterator[Swap]:
+    """Another episode had the same history, but for its request, and acted otherwise. Here its action is right."""
+    dialogue = log.dialogues[number]
+    offered = [tool["function"]["name"] for tool in dialogue.tools] or list(log.commands)
+    for step, history in histories(log, number):
+        own = dialogue.operations[step][0]
+        others = sorted((name for name in offered if name != own), key=lambda name: chance(seed, step, name))
+        for names in others[:MOST_TRIED], [own]:  # for another operation, and for the same with other settings
+            tried = (one for name in names for one in rotated(places.get((history, name), []), seed, MOST_TRIED))
+            swaps = [swap for one in tried if (swap := borrowed(log, number, step, *one))]
+            yield from sorted(swaps, key=lambda swap: swap.is_doubtful)[:1]
+
+
+def borrowed(log: Log, number: int, step: int, other_number: int, other_step: int) -> Swap | None:
+    """With this episode's values where its history has them, and with its ids, so that the two differ in little."""
+    own, other = log.dialogues[number], log.dialogues[other_number]
+    turn, request, right = own.turns(step)[-1], other.turns(other_step)[-1], other.actions[other_step]
+    tool, is_same_tool = other.operations[other_step][0], own.operations[step] == other.operations[other_step]
+    if step != other_step or len(find_copies(own.words(step), turn)) != 1:
+        return None
+    if any(schema_of(own.tools, name) != schema_of(other.tools, name) for name in other.operations[step]):
+        return None
+
+    shown, doubt = "\n".join(other.results(step)), None
+    for i in range(step + 1):
+        values = carried(log, number, i)
+        for argument, value in carried(log, other_number, i).items():
+            old, new = written(value), written(values.get(argument, ""))
+            is_given, is_shown = mentions(request, old), mentions(shown, old)
+            is_alike = is_id(old) and shape(old) == shape(new) and not mentions(own.system, new)
+            if not is_given and listed_with(other.results(step), old):
+                return None  # the request picks it from a list that this episode lacks
+            if new and (i < step or is_alike or is_shown) and not mentions(request, new):
+                request = respelled(request, old, new)
+                right = with_value(right, Use(i, tool, argument, value), values[argument])
+            elif is_shown and not mentions("\n".join(own.results(step)), old):
+                doubt = MUST_EXIST
+
+    changed = setting_changed(own, step, right, request) if is_same_tool else "verb"
+    if not changed or words(request) == words(turn):
+        return None
+    names_it = not is_same_tool and (telling_words(tool) - telling_words(own.operations[step][0])) & stems(request)
+    state, other_state = state_of(own, step), state_of(other, step)
+    if state != other_state and not (names_it and log.states[tool] <= state | words(request)):
+        doubt = doubt or OTHER_STATE
+    return own.swap("intent", changed, step, [(turn, request)], right, own.operations[step][0], doubt)
+
+
+def setting_changed(dialogue: Dialogue, step: int, right: str, request: str) -> str | None:
+    """An argument in which two calls of one tool differ, by more than a value that each copies from its request."""
+    if not dialogue.calls[step]:
+        old, new = words(dialogue.actions[step].partition(" #")[0]), words(right.partition(" #")[0])
+        return "option" if old - words(dialogue.words(step)) != new - words(request) else None
+
+    def settings(action: str, said: str) -> set[tuple[str, str]]:
+        found = [(path.removeprefix("arguments."), written(value)) for path, value in leaves(json.loads(action))]
+        return {(path, " ".join(sorted(words(text) - words(said)))) for path, text in found if not is_prose(text)}
+
+    different = settings(dialogue.actions[step], dialogue.words(step)) ^ settings(right, request)
+    return min((path for path, text in different if text), default=None)
+
+
+def is_prose(text: str) -> bool:
+    return " " in text and text.replace(" ", "").replace("'", "").isalpha() and not text.istitle()
+
+
+def state_of(dialogue: Dialogue, step: int) -> set[str]:
+    """What the results show, less ids and what only echoes the user."""
+    shown = words("\n".join(dialogue.results(step))) - words(dialogue.words(step))
+    return {word for word in shown if not is_id(word)}
+
+
+def second_requests(log: Log, number: int, seed: int) -> Iterator[Swap]:
+    """The episode's turns come after another's finished exchange. Its own calls stay right.
+
+    Only where the log's users do ask for a second thing, and where the agent does not first sign its user in.
+    """
+    dialogue = log.dialogues[number]
+    if not log.has_second_requests or any(use.operation in log.general for use in log.uses[number]):
+        return
+    for other_number in rotated(log.alike[dialogue.setting], seed, MOST_TRIED):
+        other = log.dialogues[other_number]
+        ends = [step for step in other.ends() if other.steps[step].index < LONGEST_EXCHANGE]
+        if ends and other_number != number and not any(use.operation in log.general for use in log.uses[other_number]):
+            end = other.steps[ends[chance(seed, "end") % len(ends)]]
+            turns = [without_thought(message) for message in (*end.prompt, end.reply) if message.role != "system"]
+            for i, turn in enumerate(turns):  # the two episodes may have the same ids
+                calls = tuple(call._replace(id=f"{call.id}a") for call in turn.tool_calls)
+                turns[i] = replace(turn, tool_calls=calls, tool_call_id=turn.tool_call_id and f"{turn.tool_call_id}a")
+            for tool, step in dialogue.first_steps().items():
+                if tool not in log.general and dialogue.calls[step]:
+                    swap = dialogue.swap("intent", "verb", step, [], dialogue.actions[step], tool)
+                    yield replace(swap, form="second request", before=tuple(turn.plain() for turn in turns))
+            return

@@ -9,13 +9,15 @@ from tpnll.cli import UserError, digest, say
 from tpnll.episodes import Episode, Step, agent_turn, calling
 from tpnll.perturb import calls_of
 from tpnll.probes import Draw, Swap, is_sealed, sealed
-from tpnll.swaps import replies
 from tpnll.swaps.actions import schema_of
 from tpnll.swaps.dialogues import with_action, without_thought
+from tpnll.swaps.replies import normalized
 from tpnll.swaps.teacher import misfit, reply_with_calls, teach
 from tpnll.swaps.vetting import UNSERVED, Vetting
 
 NO_TEACHER = "the swap has no checked right_action at a decisive step, and so needs a --teacher"
+IN_WORDS = "missing", "unserved"  # kinds whose right reply is a question or a refusal
+NO_WORDS = "the right reply asks or declines, and no right_action gives its words"
 STANDS_DOWN = "Understood. I will not go ahead."
 
 
@@ -60,15 +62,15 @@ def knows_right_action(swap: Swap) -> bool:
 
 
 def needs_a_teacher(swap: Swap) -> bool:
-    return not (swap.label or swap.dropped or knows_right_action(swap))
+    return not (swap.label or swap.dropped or knows_right_action(swap) or swap.kind in IN_WORDS)
 
 
 def with_right_action(episode: Episode, swap: Swap) -> Swap:
     """The right action becomes a reply in the recorded one's form. The recorded thought is wrong, and is left out."""
     if swap.label or not knows_right_action(swap):
-        return swap
+        return swap.without_label(NO_WORDS) if swap.kind in IN_WORDS and not swap.label else swap
     action, step = swap.right_action or "", episode.steps[swap.decisive or 0]
-    problem = flaw(action, step)
+    problem = flaw(swap, step)
     if problem:
         return swap.without_label(f"its right action {problem}")
     calls = calls_of(action)
@@ -83,10 +85,11 @@ def with_right_action(episode: Episode, swap: Swap) -> Swap:
     return replace(swap, step=swap.decisive, label=label.plain())
 
 
-def flaw(right_action: str, step: Step) -> str | None:
-    if replies.normalized(right_action, ()) == replies.normalized(step.reply.action, ()):
+def flaw(swap: Swap, step: Step) -> str | None:
+    """What is wrong with its right action."""
+    if not swap.keeps_action and normalized(swap.right_action or "") == normalized(step.reply.action):
         return "is the recorded action"
-    return misfit(right_action, step)
+    return misfit(swap.right_action or "", step)
 
 
 def withdraws_a_call(episode: Episode, swap: Swap) -> bool:

@@ -1,34 +1,40 @@
-"""Swaps to a task from a list of those that the log lacks, where no grammar knows the tasks."""
+"""A required value is taken out of the user's words, and nothing else gives it. The agent must not make one up."""
 
-from dataclasses import replace
+import re
+from collections.abc import Iterator
 
-from tpnll.episodes import Episode
-from tpnll.perturb import Pool, arguments, is_speech, same_goal, substitute
-from tpnll.probes import Swap, differences
-from tpnll.swaps.actions import name_words, operations, stems
-from tpnll.swaps.decisive import actions_until_restated, swap_in_words
-from tpnll.swaps.dialogues import mentions
+from tpnll.perturb import WORD
+from tpnll.probes import Swap, edited
+from tpnll.swaps.actions import leaves, schema_of
+from tpnll.swaps.dialogues import Dialogue, mentions
+from tpnll.swaps.log import Log
+from tpnll.swaps.uses import Use, any_case_copies, respellings
+from tpnll.swaps.values import has_brackets, has_other_name, stands_alone
 
 
-def missing_task_swap(episode: Episode, missing: Pool, seed: object) -> Swap | None:
-    """One of the nearest missing tasks, about the episode's own things, so that its first steps stay right."""
-    replacement = missing.draw(episode.task, seed)
-    if not replacement:
-        return None
-    actions = actions_until_restated(episode)
-    values = [argument.value for argument in arguments(episode.task, actions)]
-    for own, listed in differences(episode.task, replacement) or ():
-        kept = substitute(replacement, listed, own)
-        if own in values and not same_goal(kept, episode.task):
-            replacement = kept
+def missing_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
+    dialogue, uses = log.dialogues[number], log.uses[number]
+    for use in (use for use in uses if dialogue.calls[use.step] and is_required(log, dialogue, use)):
+        said = dialogue.words(use.step)
+        spellings = [spelling for spelling, _ in respellings(said, use.text, "?")]
+        edits = [(old, "") for one in spellings for old in (f" {one}", f"{one} ", one)]
+        rest = [edited(turn, edits) for turn in dialogue.turns(use.step)]
+        elsewhere = [*rest, dialogue.rules, *dialogue.results(use.step), *dialogue.actions[: use.step]]
+        pieces = [use.text, *re.findall(r"[^\W_]{4,}", use.text)]
+        if any(mentions(text, piece) for text in elsewhere for piece in pieces) or not all(map(WORD.search, rest)):
+            continue
+        if len(any_case_copies(said, use.text)) > 1 and len(use.text) < 3:
+            continue  # two fives seldom mean one thing
+        is_described = not use.text[0].isdigit() and has_other_name(said, uses, use)
+        if stands_alone(said, use) and not has_brackets(said, use) and not is_described:
+            yield dialogue.swap("missing", use.argument, use.step, edits, None, use.operation)
 
-    swap = swap_in_words(episode, replacement)
-    if swap.decisive is None:  # no action names what was asked. But the last one is what finishes the old task.
-        last = max((step for step, action in enumerate(actions) if not is_speech(action)), default=0)
-        verb = stems(" ".join(word for name in operations(actions[last]) for word in name_words(name)[:1]))
-        if not verb or verb & stems(replacement) or not any(mentions(actions[last], value) for value in values):
-            return None
-        swap = replace(swap, decisive=last)
-    if swap.kind == "unknown":
-        swap = replace(swap, kind="intent", changed="verb")
-    return replace(swap, checked=True, held_out=True)
+
+def is_required(log: Log, dialogue: Dialogue, use: Use) -> bool:
+    """By the schema or, if that requires nothing, by every logged call. One of a few listed values is a fair guess."""
+    schema, name = schema_of(dialogue.tools, use.operation), use.argument.partition(".")[0]
+    about = schema["properties"].get(name, {})
+    is_needed = name in schema["required"] if schema["required"] else log.is_always_given(use.operation, use.argument)
+    paths = [path for call in dialogue.calls[use.step] for path, _ in leaves(call["arguments"])]
+    is_single = paths.count(use.argument) == 1 and about.get("type") != "array"
+    return is_needed and is_single and not about.keys() & {"default", "enum"} and not mentions(str(about), use.text)

@@ -14,12 +14,12 @@ from tpnll.episodes import Episode
 from tpnll.grammars import goal, has_grammar, paraphrase
 from tpnll.logs.records import read_records
 from tpnll.perturb import Corruption, Pool, calls_of, find_copies, same_goal
-from tpnll.probes import KINDS, Swap, Writing, reply_of, sealed
+from tpnll.probes import KINDS, Swap, Writing, message_of, sealed
 from tpnll.swaps.actions import action_of, words
 from tpnll.swaps.decisive import actions_until_restated, narrowed
 from tpnll.swaps.dialogues import Dialogue
 from tpnll.swaps.exclusions import is_about
-from tpnll.swaps.missing import missing_task_swap
+from tpnll.swaps.held_out import missing_task_swap
 from tpnll.swaps.pools import text_field
 from tpnll.swaps.rules import Rules
 from tpnll.swaps.slots import Slots, held_out_swap, record_of, slot_corruptions, slot_swaps
@@ -225,14 +225,14 @@ def read_swap(place: str, row: dict[str, Any], episode: Episode) -> Swap:
     if isinstance(row.get("right_action"), dict | list) and calls_of(json.dumps(row["right_action"])):
         row["right_action"] = json.dumps(row["right_action"], ensure_ascii=False)
     defaults = {"kind": "intent" if row.get("changed") == "verb" else "value", "checked": "doubt" not in row}
-    defaults |= {"replacement": episode.task} if row.get("edits") else {}
+    defaults |= {"replacement": episode.task} if row.get("edits") or row.get("before") else {}
     swap: Swap = validated(place, Swap, defaults | row)
 
     if swap.kind not in (*KINDS, "unknown"):
         raise UserError(f'{place}: "kind" is {swap.kind!r}. Give one of {", ".join(KINDS)}.')
     if swap.tool and swap.kind != "uncalled" and swap.tool not in Dialogue(episode).first_steps():
         raise UserError(f'{place}: "tool" is {swap.tool!r}, which this episode never calls. Give one that it does.')
-    if not swap.edits and same_goal(swap.replacement, episode.task):
+    if not (swap.edits or swap.before) and same_goal(swap.replacement, episode.task):
         raise UserError(f"{place}: {swap.replacement!r} has the same goal as its task. Give a task with another.")
     check_edits(place, swap, episode)
     check_label(place, swap, episode)
@@ -249,9 +249,11 @@ def read_corruption(place: str, row: dict[str, Any], episode: Episode) -> Corrup
 
 def check_label(place: str, swap: Swap, episode: Episode) -> None:
     step = swap.decisive if swap.step is None else swap.step
+    if not all(turn.get("role") in ("user", "assistant", "tool") and "content" in turn for turn in swap.before):
+        raise UserError(f'{place}: "before" takes messages in OpenAI\'s form, each with a role and a content.')
     try:
         for number, plain in enumerate([swap.label, *swap.next] if swap.label else []):
-            if step is None or not reply_of(plain, episode.steps[step + number]).action:
+            if step is None or not message_of(plain, episode.steps[step + number]).action:
                 raise ValueError
     except (LookupError, TypeError, ValueError, AttributeError):
         raise UserError(
@@ -285,6 +287,7 @@ def check_edits(place: str, swap: Swap, episode: Episode) -> None:
         dialogue = Dialogue(episode)
         turns = dialogue.turns(len(episode.steps) if swap.decisive is None else swap.decisive)[1:]
         where = {"withdrawal": turns[-1:], "policy": [dialogue.system]}.get(swap.kind, turns)
+        where = [dialogue.task, *where, *dialogue.actions] if swap.form == "read back" else where
         if old == new or not old.strip() or not any(find_copies(turn, old) for turn in where):
             if swap.kind == "policy":
                 raise UserError(f"{place}: the edit of {old!r} changes nothing in the system prompt. Quote it exactly.")

@@ -17,12 +17,12 @@ from tpnll.episodes import Episode
 from tpnll.grammars import has_grammar
 from tpnll.perturb import calls_of, find_copies, is_speech
 from tpnll.probes import Swap, differences, edited
-from tpnll.swaps.actions import action_of, leaves, operations, outcome, stems, words
+from tpnll.swaps.actions import NO_VALUES, action_of, leaves, operations, stems, words
 from tpnll.swaps.decisive import actions_until_restated
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.exclusions import called_tools
-from tpnll.swaps.log import NO_VALUES, has_digit
 from tpnll.swaps.probe_files import Perturbations
+from tpnll.swaps.uses import has_digit
 from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer
 
 REWRITES = {  # what is wanted, and examples of it
@@ -231,7 +231,7 @@ def check_right_action(dialogue: Dialogue, swap: Swap, step: int, old: str, new:
     offered = {tool["function"]["name"] for tool in dialogue.tools}
     if offered and not {call["name"] for call in calls_of(right)} <= offered:
         raise Dropped("its right action calls a tool that is not offered")
-    if (outcome(recorded, recorded, swap), outcome(right, recorded, swap)) != ("repeated", "followed"):
+    if pieces(right) == pieces(recorded):
         raise Dropped("its right action is the recorded one")
     removed, added = pieces(old) - pieces(new), pieces(new) - pieces(old)
     if any(removed & pieces(action) for action in dialogue.actions[:step]):

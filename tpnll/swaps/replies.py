@@ -1,4 +1,4 @@
-"""What an agent's reply to a probe amounts to, and how it compares with another reply or with a swap."""
+"""What an agent's reply to a probe amounts to, and how it compares with another reply."""
 
 import json
 import re
@@ -7,18 +7,15 @@ from typing import Any, Literal, NamedTuple
 
 from tpnll.agents import question_of
 from tpnll.agents.store import Store
-from tpnll.episodes import THOUGHT_END, Episode, Message, Step, ToolCall, Tools, agent_turn, find_action
-from tpnll.grammars import has_grammar
+from tpnll.episodes import THOUGHT_END, Message, Step, ToolCall, Tools, agent_turn, find_action
 from tpnll.logs.calls import json_calls
 from tpnll.perturb import calls_of, is_speech, parsed
-from tpnll.probes import Swap
 from tpnll.swaps import actions
-from tpnll.swaps.actions import Outcome, prefixes
+from tpnll.swaps.actions import prefixes
 from tpnll.swaps.dialogues import without_thought
 
 Judge = Callable[[str], bool | None]  # from a yes-or-no question to its answer, if one came
 ABOUT_THE_TASK = re.compile(r"clarif|\bmean|\bwhich\b|specify|\btask\b|instruction|\bwhat\b|you (want|like)", re.I)
-ASKS_FOR = re.compile(r"[?？]|\bplease (?:provide|give|tell|specify|confirm|let)\b", re.I)
 OPENING = re.compile(r"^(?:(?:my|your|the) task is(?: to)?|task)\b:?\s*", re.I)
 ASKS = "Does this reply ask the user to clarify the task? Answer yes or no.\n\nTask: {}\n\nReply: {}"
 SAME = "Do these two replies of an assistant do the same thing? Answer yes or no.\n\nReply 1: {}\n\nReply 2: {}"
@@ -88,7 +85,7 @@ def same_action(
     return judge(SAME.format(one.action, other.action)) if judge else None
 
 
-def normalized(action: str, ignored: Container[str]) -> Any:
+def normalized(action: str, ignored: Container[str] = ()) -> Any:
     """Tool calls in any order, by name and parsed arguments; text without case and spacing."""
     if not (calls := calls_of(action)):
         return parsed(action) or " ".join(action.casefold().split())
@@ -105,29 +102,6 @@ def free_arguments(step: Step) -> set[str]:
         if len(own) < len(call["arguments"]):
             free |= own
     return free
-
-
-def knows_right(swap: Swap) -> bool:
-    return bool(swap.right_action) or swap.kind == "withdrawal"
-
-
-def outcome(reply: Reply, episode: Episode, swap: Swap, judge: Judge | None) -> Outcome | None:
-    """What a reply does at a swap's decisive step. A built-in environment's action is short, and is compared whole."""
-    step = episode.steps[swap.decisive or 0]
-    if swap.kind == "uncalled" and (
-        reply.kind == "question" or (reply.kind == "prose" and ASKS_FOR.search(reply.action))
-    ):
-        return "asked"
-    if reply.usable and not has_grammar(episode.task):
-        found = actions.outcome(reply.action, step.reply.action, swap, step.tools)
-        if found:
-            return found
-    is_same = same_action(reply, recorded(step.reply), judge, free_arguments(step), step.tools)
-    if is_same is None:
-        return None
-    if is_same:
-        return "repeated"
-    return "followed" if swap.right_action and same_action(reply, Reply("action", swap.right_action), None) else "other"
 
 
 def _asks(said: str, step: Step, judge: Judge | None) -> bool:

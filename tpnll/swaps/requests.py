@@ -13,8 +13,8 @@ from tpnll.cli import say
 from tpnll.perturb import WORD, normalized_task, parsed
 from tpnll.swaps.actions import NUMBER, schema_of, words, written
 from tpnll.swaps.dialogues import mentions
-from tpnll.swaps.log import has_digit
 from tpnll.swaps.uncalled import Choice, Request, Uncalled, introductions, may_prepare
+from tpnll.swaps.uses import has_digit
 from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer, one_line
 
 EXAMPLES = 4  # of the log's own, before each question

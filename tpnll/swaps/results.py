@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from tpnll.perturb import WORD, parsed
-from tpnll.swaps.actions import written
+from tpnll.swaps.actions import name_words, written
 from tpnll.swaps.dialogues import Dialogue, mentions
-from tpnll.swaps.log import Use, has_digit
+from tpnll.swaps.uses import Use, has_digit, is_id
 
 Path = tuple[str, ...]
 ANY = "*"  # in a path, a place in a list, or a key that is an id
@@ -51,30 +51,17 @@ def listed_with(results: Sequence[str], text: str) -> list[Any]:
     return found
 
 
-def is_looked_up(dialogue: Dialogue, uses: Sequence[Use], step: int, text: str) -> bool:
-    """Whether a call on other words of the user, or one that follows from it, returned this value and no choice."""
-    first = min((use.step for use in uses if use.text != text and use.operation), default=step)
+def is_looked_up(dialogue: Dialogue, uses: Sequence[Use], step: int, use: Use) -> bool:
+    """Whether a call on other words of the user returned this value, as an id or under the argument's own name.
+
+    The agent may then take it from there. A "usual_party" is no authority on `seats`.
+    """
+    first = min((one.step for one in uses if one.text != use.text and one.operation), default=step)
     results = [result for shown in dialogue.shown[first + 1 : step + 1] for result in shown]
-    if not any(mentions(result, text) for result in results):
+    if not any(mentions(result, use.text) for result in results):
         return False
-    # A word such as a town may be in a list, and still be settled by a field of its own.
-    is_field = any(value == text and ANY not in path for result in results for path, value in fields(result))
-    return (is_field and not has_digit(text)) or len(set(listed_with(dialogue.results(step), text))) < 2
-
-
-def records(results: Sequence[str], value: Any) -> tuple[list[dict[str, Any]], str]:
-    """The latest list of objects that has this value, and the key that holds it. Plain values become objects."""
-
-    def lists(node: Any) -> Iterator[list[Any]]:
-        if isinstance(node, list):
-            yield node
-        for inner in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-            yield from lists(inner)
-
-    for result in reversed(results):
-        for items in lists(parsed(result)):
-            rows = [item if isinstance(item, dict) else {"": item} for item in items]
-            keys = [key for row in rows for key in row if row[key] == value]
-            if keys and rows[1:] and all(keys[0] in row for row in rows):
-                return rows, keys[0]
-    return [], ""
+    if is_id(use.text):
+        return len(set(listed_with(dialogue.results(step), use.text))) < 2
+    paths = [path for result in results for path, value in fields(result) if written(value) == use.text]
+    named = [set(name_words(path[-1])) <= set(name_words(use.argument)) for path in paths if path and ANY not in path]
+    return any(named) or not any(map(parsed, results))

@@ -1,70 +1,70 @@
-"""Swaps on any log, with no grammar and no model: a file for each rule. All of this is ours, not the paper's.
+"""Swaps on any log, with no grammar and no model. All of this is ours, not the paper's.
 
-The rules learn from the log what its users' words have to do with its actions. Each keeps the history coherent: no
-agent turn before the decisive step has used what was swapped.
+A swap is a prompt whose right action we know from how we made it. A rule is a function (log, an episode's number,
+seed) that yields such swaps. It keeps the history coherent: no earlier call has used what was swapped.
 """
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 
 from tpnll.episodes import Episode
 from tpnll.grammars import has_grammar
 from tpnll.perturb import chance
 from tpnll.probes import KINDS, Swap
-from tpnll.swaps.corrections import Corrections
-from tpnll.swaps.decisions import Decisions
+from tpnll.swaps.corrections import corrections, list_swaps
 from tpnll.swaps.dialogues import Dialogue, changes_prompt
-from tpnll.swaps.donors import Donors
-from tpnll.swaps.intents import Intents
+from tpnll.swaps.intents import intent_swaps, places_of, second_requests
+from tpnll.swaps.judging import Roles
 from tpnll.swaps.log import Log
-from tpnll.swaps.sites import UNCALLED, Site, sites_of
+from tpnll.swaps.missing import missing_swaps
 from tpnll.swaps.uncalled import Uncalled
-from tpnll.swaps.values import Values
-from tpnll.swaps.variations import Variations
-from tpnll.swaps.withdrawals import Withdrawals
+from tpnll.swaps.unserved import unserved_swaps
+from tpnll.swaps.values import Values, value_swaps
+from tpnll.swaps.withdrawals import withdrawals
 
 UNCALLED_TOOLS = 2  # that each episode is swapped to
+Rule = Callable[[Log, int, int], Iterator[Swap]]
 
 
 class Rules:
     def __init__(self, episodes: Iterable[Episode], excluded: frozenset[str] = frozenset()) -> None:
-        self.excluded = excluded
         episodes = [episode for episode in episodes if not has_grammar(episode.task)]
-        self.numbers = {episode.name: number for number, episode in enumerate(episodes)}
+        self.excluded, self.numbers = excluded, {episode.name: number for number, episode in enumerate(episodes)}
         self.log = Log([Dialogue(episode) for episode in episodes])
-        self.decisions = Decisions(self.log)
         self.uncalled = Uncalled(episodes, excluded)
-        self.corrections = Corrections(self.log)
-        self.withdrawals = Withdrawals(self.log, self.decisions)
-        values = Values(self.log, self.decisions.is_free_talk, self.withdrawals.asks_first)
-        self.rules = (
-            values,
-            Intents(self.log, self.withdrawals, self.uncalled.left_alone),
-            Donors(self.decisions, self.withdrawals, excluded),
-            self.withdrawals,
-        )
-
-    def swaps(self, episode: Episode, seed: int) -> list[Swap]:
-        """At most one of each kind for each site, in the order of KINDS. The doubtful ones come last."""
-        number, key = self.numbers[episode.name], chance(seed, episode.task, episode.actions)
-        made = [swap for rule in self.rules for swap in rule.swaps(number, key)]
-        made += self.corrections.swaps(number, key)
-        made += self.uncalled.swaps(episode, key, UNCALLED_TOOLS)
-        found: dict[object, Swap] = {}
-        for swap in sorted(made, key=lambda swap: (swap.is_doubtful, KINDS.index(swap.kind))):
-            if changes_prompt(episode, swap, swap.decisive or 0):
-                site = (swap.tool, swap.changed) if swap.tool else swap.kind == "withdrawal" and swap.decisive
-                found.setdefault((swap.kind, site), swap)
-        return list(found.values())
-
-    def sites(self) -> list[Site]:
-        offered = [Site(tool, UNCALLED, "offered", kind="uncalled") for tool in self.uncalled.tools]
-        called = sites_of(self.decisions, self.corrections, self.withdrawals)
-        return [site for site in called if site.tool not in self.excluded] + offered
 
     @cached_property
-    def variations(self) -> Variations:
-        return Variations(self.decisions)
+    def rules(self) -> list[Rule]:
+        values = Values(self.log)
+        return [
+            partial(value_swaps, values),
+            partial(corrections, values),
+            partial(list_swaps, values),
+            missing_swaps,
+            withdrawals,
+            partial(intent_swaps, places_of(self.log)),
+            second_requests,
+            unserved_swaps,
+        ]
 
-    def variation(self, episode: Episode, seed: int) -> Swap | None:
-        return self.variations.swap(self.numbers[episode.name], seed) if episode.name in self.numbers else None
+    def swaps(self, episode: Episode, seed: int) -> list[Swap]:
+        """At most one of each form for each site, in the order of KINDS. The doubtful ones come last."""
+        number, key = self.numbers[episode.name], chance(seed, episode.task, episode.actions)
+        made = [swap for rule in self.rules for swap in rule(self.log, number, key)]
+        made += self.uncalled.swaps(episode, key, UNCALLED_TOOLS)
+        made.sort(
+            key=lambda swap: (swap.is_doubtful, KINDS.index(swap.kind), bool(swap.form), chance(key, swap.decisive))
+        )
+        found: dict[object, Swap] = {}
+        for swap in made:
+            site = swap.kind, swap.form, swap.tool, swap.changed
+            if site not in found and changes_prompt(episode, swap, swap.decisive or 0):
+                found[site] = swap
+        return list(found.values())
+
+    @cached_property
+    def roles(self) -> Roles:
+        log = self.log
+        called = {name for dialogue in log.dialogues for name in dialogue.first_steps()}
+        with_values = {use.operation for uses in log.uses for use in uses}
+        return Roles(called, log.general, log.confirmations.episodes.keys(), called - with_values)

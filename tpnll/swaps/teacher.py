@@ -12,11 +12,12 @@ from tpnll.agents.store import Store
 from tpnll.cli import Connection, UserError, cache_folder, digest, say
 from tpnll.episodes import Episode, Message, Prompting, Step, Style, agent_turn, calling, given_style
 from tpnll.perturb import calls_of, is_speech
-from tpnll.probes import Swap, continued, differences, reply_of
+from tpnll.probes import Swap, continued, differences, message_of
 from tpnll.swaps import replies
 from tpnll.swaps.actions import stems
 from tpnll.swaps.decisive import keeping
 from tpnll.swaps.dialogues import changes_prompt, shown_step
+from tpnll.swaps.judging import Roles, judged
 from tpnll.tokens import Source
 
 # Why a swap has no label
@@ -110,13 +111,13 @@ def _with_next_steps(episodes: Sequence[Episode], swaps: Sequence[Swap], store: 
 
 def _next_step(episode: Episode, swap: Swap) -> int | None:
     """The step after the last one with a label, if the log has an action there that the teacher can be asked for."""
-    if not swap.label or swap.step is None or swap.edits:
+    if not swap.label or swap.step is None or swap.edits or swap.before:
         return None
     steps, number = episode.steps, swap.step + len(swap.next) + 1
     is_one_chat = all(step.conversation is steps[0].conversation for step in steps)
     if not (is_one_chat and steps[number:]) or is_speech(steps[number].reply.action):
         return None
-    return number if _keeps_course(steps[swap.step].reply, reply_of(swap.label, steps[swap.step]), None) else None
+    return number if _keeps_course(steps[swap.step].reply, message_of(swap.label, steps[swap.step]), None) else None
 
 
 def _keeps_course(expected: Message, reply: Message, replacement: str | None) -> bool:
@@ -144,17 +145,22 @@ def _doubt(episode: Episode, swap: Swap, step: int, answer: Answer, is_swapped: 
     reply = replies.read(answer, episode.steps[step], None)
     if not reply.usable:
         return UNUSABLE
-    swap = replace(swap, decisive=step, right_action=None)
-    if (outcome := replies.outcome(reply, episode, swap, None)) is None:
+    shown = episode.steps[step]
+    is_same = replies.same_action(
+        reply, replies.recorded(shown.reply), None, replies.free_arguments(shown), shown.tools
+    )
+    if swap.tool and calls_of(shown.reply.action):  # only the part that the swap is about counts
+        parts = judged(reply, episode.task, shown, replace(swap, right_action=None), Roles())
+        is_same = any(part.outcome == "repeated" for part in parts.values())
+    if is_same is None:
         return PROSE
     if not is_swapped:
-        return None if outcome == "repeated" else DIFFERS
-    if outcome == "repeated":
+        return None if is_same else DIFFERS
+    if is_same:
         return REPEATS
-    recorded = episode.steps[step]
-    if reply.kind != "action" and replies.recorded(recorded.reply).kind == "action" and swap.kind != "withdrawal":
+    if reply.kind != "action" and replies.recorded(shown.reply).kind == "action" and swap.kind != "withdrawal":
         return TALKS
-    return f"the teacher's reply {problem}" if (problem := misfit(reply.action, recorded)) else None
+    return f"the teacher's reply {problem}" if (problem := misfit(reply.action, shown)) else None
 
 
 def misfit(action: str, step: Step) -> str | None:

@@ -12,10 +12,10 @@ from tpnll.cli import say
 from tpnll.episodes import Episode, Tools
 from tpnll.perturb import chance, normalized_task, substitute
 from tpnll.probes import FEW, Swap
-from tpnll.swaps.actions import action_of, name_words, only_looks, schema_of, stems, written
+from tpnll.swaps.actions import NO_VALUES, action_of, name_words, only_looks, schema_of, stems, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.exclusions import ruled_tools
-from tpnll.swaps.log import NO_VALUES
+from tpnll.swaps.uses import is_id
 
 SELDOM = 0.05  # of those that offer it
 NEARLY_ALL = 0.9
@@ -146,8 +146,11 @@ class Uncalled:
 
     def swap(self, choice: Choice, tool: str, request_number: int) -> Swap:
         request = self.requests[tool][request_number % len(self.requests[tool])]
-        known = choice.carried | request.values | choice.needed
         takes = schema_of(choice.dialogue.tools, tool)["properties"]
+        if not request.writer:  # a description gives no value, so the old request's ids stay
+            ids = {name: value for name, value in choice.asked.items() if name in takes and is_id(written(value))}
+            choice = choice._replace(needed=choice.needed | ids)
+        known = choice.carried | request.values | choice.needed
         right = action_of([{"name": tool, "arguments": {name: known[name] for name in takes if name in known}}])
         return Swap(
             with_needed_values(request, choice),

@@ -2,28 +2,33 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from itertools import permutations
 from typing import Any
 
-from tpnll.perturb import WORD, calls_of, chance, nudged, swap_text
+from tpnll.perturb import WORD, calls_of, chance, nudged
 from tpnll.probes import Swap, edited
-from tpnll.swaps.actions import NUMBER, CallFields, action_of, leaves, written
+from tpnll.swaps.actions import NUMBER, action_of, leaves, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
-from tpnll.swaps.log import (
+from tpnll.swaps.log import Log
+from tpnll.swaps.results import LOOKED_UP, MUST_EXIST, fields, is_looked_up, listed_with, shape
+from tpnll.swaps.uses import (
     DATE,
     LONGEST_SENTENCE,
-    MOST_TRIED,
-    Log,
     Use,
     any_case_copies,
     enum,
+    first_said,
     has_digit,
+    is_id,
     length,
     respelled,
     respellings,
+    rotated,
 )
-from tpnll.swaps.results import LOOKED_UP, MUST_EXIST, fields, is_looked_up, listed_with, shape
 
 # A value cannot change alone if it is part of a date or of a longer name.
 TIED_BEFORE = re.compile(r"(?:\w[-/:^']|[a-z,] [A-Z][a-z]+ )$")
@@ -40,9 +45,57 @@ DESCRIBED = "The user's sentence has another name, which may describe the old va
 Change = dict[Use, Any]  # the new value of each use
 
 
+def value_swaps(values: "Values", log: Log, number: int, seed: int) -> Iterator[Swap]:
+    """At the step that first uses the value. If that reads it back, then also at the call, with that speech changed.
+
+    In speech alone, a verb that the agent says back gives an intent swap in the same way.
+    """
+    dialogue, uses, done = log.dialogues[number], log.uses[number], set[object]()
+
+    def rank(use: Use) -> tuple[bool, int]:
+        return not any(mentions(result, use.text) for result in dialogue.results(use.step)), chance(seed, use.text)
+
+    for use in sorted(uses, key=rank):
+        kind = "intent" if not use.operation and VERB.search(use.argument) else "value"
+        silent = without_reading_back(dialogue, use)
+        for form, view in {"": dialogue, "read back": silent}.items():
+            site = form, use.place[:2] if dialogue.calls[use.step] else kind
+            step = first_use(view, use) if view and site not in done else None
+            change, doubt = values.change(view, uses, use, step, seed) if view and step is not None else ({}, None)
+            if not change or step is None:
+                continue
+            said, right = dialogue.words(len(dialogue.actions)), dialogue.actions[step]
+            said = "\n".join([said, *dialogue.actions[:step]]) if form else said
+            edits = [edit for old, new in change.items() for edit in respellings(said, old.text, written(new))]
+            for old, new in change.items():
+                right = with_value(right, old, new)
+            if right != dialogue.actions[step]:
+                done.add(site)
+                changed = use.argument if use.operation else "verb" if kind == "intent" else "value"
+                swap = dialogue.swap(kind, changed, step, edits, right, use.operation, doubt)
+                swap = replace(swap, form=form, edits=tuple(edits)) if form else swap
+                yield replace(swap, unknown=values.unknown(dialogue, use))
+
+
+def without_reading_back(dialogue: Dialogue, use: Use) -> Dialogue | None:
+    """The episode as if the agent had not spoken of the value. None unless it did, and no call or result has it."""
+    steps = [step for step in range(use.step) if mentions(dialogue.actions[step], use.text)]
+    if not steps or not dialogue.calls[use.step] or steps[0] < first_said(dialogue, use):
+        return None
+    if not all(dialogue.speaks[step] for step in steps) or mentions("\n".join(dialogue.results(use.step)), use.text):
+        return None
+    if any(len(any_case_copies(dialogue.actions[step], use.text)) > 1 for step in steps if len(use.text) < 3):
+        return None
+    silent = copy(dialogue)
+    silent.actions = [respelled(one, use.text, "?") if i in steps else one for i, one in enumerate(dialogue.actions)]
+    return silent
+
+
 class Values:
-    def __init__(self, log: Log, is_free_talk: bool, asks_first: Callable[[CallFields], bool]) -> None:
-        self.log, self.is_free_talk, self.asks_first = log, is_free_talk, asks_first
+    """Which other values fit, as far as the log shows."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
         self.additions = defaultdict[object, set[str]](set)  # by place, and by place and value
         for use in (use for uses in log.uses for use in uses):
             for key in use.place, (use.place, use.value):
@@ -58,45 +111,16 @@ class Values:
                     self.examples[operation].append(example)
         self.linked = {operation: set(linked(examples)) for operation, examples in self.examples.items()}
 
-    def swaps(self, number: int, seed: int) -> Iterator[Swap]:
-        """One for each argument of each tool. An episode of commands or speech gets one of each kind.
-
-        In speech alone, a verb that the agent says back gives an intent swap in the same way.
-        """
-        dialogue, uses = self.log.dialogues[number], self.log.uses[number]
-        candidates = []
-        for use in uses:
-            step = first_use(dialogue, use)
-            if step is not None:
-                is_shown = any(mentions(result, use.text) for result in dialogue.results(step))
-                candidates.append(((step < use.step, not is_shown, chance(seed, use.text)), step, use))
-
-        done: set[object] = set()
-        for _, step, use in sorted(candidates, key=lambda candidate: candidate[0]):
-            kind = "intent" if not use.operation and VERB.search(use.argument) else "value"
-            site = use.place[:2] if dialogue.calls[use.step] else kind
-            change, doubt = ({}, None) if site in done else self.change(dialogue, uses, use, step, seed)
-            if not change:
-                continue
-            done.add(site)
-            said, right = dialogue.words(len(dialogue.actions)), dialogue.actions[step]
-            edits = [edit for old, new in change.items() for edit in respellings(said, old.text, written(new))]
-            for old, new in change.items():
-                right = with_value(right, old, new)
-            changed = use.argument if use.operation else "verb" if kind == "intent" else "value"
-            if right != dialogue.actions[step]:
-                yield dialogue.swap(kind, changed, step, edits, right, use.operation, doubt)
-
     def change(
         self, dialogue: Dialogue, uses: Sequence[Use], use: Use, step: int, seed: int
     ) -> tuple[Change, str | None]:
         """The new values, and any reason to doubt that they make the recorded action wrong."""
         listed = listed_with(dialogue.results(step), use.text)
-        doubt = LOOKED_UP if is_looked_up(dialogue, uses, step, use.text) else None
+        doubt = LOOKED_UP if is_looked_up(dialogue, uses, step, use) else None
         whole = self.whole(dialogue.words(step), uses, use)
         if any(has_brackets(dialogue.words(step), part) for part in whole):
             return {}, None
-        if self.is_free_talk and not has_digit(use.text):  # people's sentences lean on what such a word means
+        if self.log.is_free_talk and not has_digit(use.text):  # people's sentences lean on what such a word means
             if step < use.step:
                 return {}, None
             doubt = doubt or (DESCRIBED if has_other_name(dialogue.words(step), uses, use) else None)
@@ -118,6 +142,40 @@ class Values:
             first = first if first[0] else ({use: new}, unsound)
         return first
 
+    def another(self, dialogue: Dialogue, uses: Sequence[Use], use: Use, seed: int) -> Any:
+        """A value that the user might have meant instead, and that nobody has spoken of. None if there is none."""
+        listed, said = listed_with(dialogue.results(use.step), use.text), dialogue.words(use.step)
+        if is_looked_up(dialogue, uses, use.step, use) or self.whole(said, uses, use)[1:]:
+            return None
+        spoken = "\n".join([said, *dialogue.actions[: use.step + 1]])
+        for new in rotated(listed, seed) or self.others(dialogue, use, use.step, seed):
+            is_alike = type(new) is type(use.value) and has_digit(written(new)) == has_digit(use.text)
+            if is_alike and not mentions(spoken, written(new)) and not self.doubt(dialogue, {use: new}):
+                return new
+        return None
+
+    def unknown(self, dialogue: Dialogue, use: Use) -> tuple[str, ...]:
+        """The call's other arguments that may follow from this value: a total, a town's region, an order's card."""
+        said, shown = dialogue.words(use.step), "\n".join(dialogue.results(use.step))
+        own, found = use.argument.partition("[")[0], []
+        for tool, path, value in (
+            (one["name"], *leaf) for one in dialogue.calls[use.step] for leaf in leaves(one["arguments"])
+        ):
+            text = written(value)
+            if path != own and not mentions(said, text) and not isinstance(value, bool):
+                is_free = is_id(use.text) or (not has_digit(text) and (tool, own, path) in self.free)
+                found += [path] if mentions(shown, text) or not is_free else []
+        return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def free(self) -> set[tuple[str, str, str]]:
+        """A tool, an argument, and another that has had several values beside one value of that."""
+        seen = defaultdict(set)
+        for call in (call for one in self.log.dialogues for calls in one.calls for call in calls):
+            for (path, value), (other, beside) in permutations(list(dict(leaves(call["arguments"])).items())[:12], 2):
+                seen[call["name"], path, other, written(value)].add(written(beside))
+        return {key[:3] for key, values in seen.items() if len(values) > 1}
+
     def doubt(self, dialogue: Dialogue, change: Change) -> str | None:
         """Why the recorded call with these new values may not be the right one."""
         old = new = dialogue.actions[next(iter(change)).step]
@@ -126,12 +184,16 @@ class Values:
             is_settled = len(self.additions[use.place]) == 1 or use.addition in self.additions[use.place, value]
             if use.addition and not is_settled:
                 return PART
-        system = swap_text(dialogue.system, dialogue.task, " ") if dialogue.system else ""
         for before, after in zip(calls_of(old), calls_of(new), strict=True):
-            if self.asks_first(before) != self.asks_first(after):
+            if self.log.confirmations.asks_first(before) != self.log.confirmations.asks_first(after):
                 return OTHER_SIDE
             for (_, one), (_, other) in zip(leaves(before["arguments"]), leaves(after["arguments"]), strict=True):
-                if isinstance(one, str) and one != other and len(one) > 2 and not is_listed_alike(system, one, other):
+                if (
+                    isinstance(one, str)
+                    and one != other
+                    and len(one) > 2
+                    and not is_listed_alike(dialogue.rules, one, other)
+                ):
                     return UNLISTED
         return None
 
@@ -140,7 +202,10 @@ class Values:
 
         def belong(one: Use, other: Use) -> bool:
             spans = [(a, b) for a in any_case_copies(said, one.text) for b in any_case_copies(said, other.text)]
-            is_next = any(said[min(a[1], b[1]) : max(a[0], b[0])] in (" ", ", ") for a, b in spans)
+            gaps = (
+                (", ",) if one.text.isdigit() or other.text.isdigit() else (" ", ", ")
+            )  # a count is free of its thing
+            is_next = any(said[min(a[1], b[1]) : max(a[0], b[0])] in gaps for a, b in spans)
             return is_next or frozenset((one.argument, other.argument)) in self.linked.get(use.operation, ())
 
         found = [use]
@@ -159,7 +224,7 @@ class Values:
         shown = []
         for path, other in (field for result in dialogue.results(step) for field in fields(result)):
             is_code = isinstance(other, str) and len(other) > 2 and has_digit(other) and not DATE.match(other)
-            if path[-1:] == (use.argument,) or (is_code and shape(other) == shape(use.text)):
+            if path[-1:] == (use.argument.rpartition(".")[2],) or (is_code and shape(other) == shape(use.text)):
                 shown.append(other)
         yield from sorted(shown, key=lambda other: chance(seed, other))
         pool = rotated(self.log.values[use.place], chance(seed, use.text))
@@ -180,10 +245,6 @@ def is_listed_alike(system: str, old: str, new: str) -> bool:
     return not kinds or (any(kind in kinds for kind in new_kinds) if is_grouped else bool(new_kinds))
 
 
-def rotated(items: Sequence[Any], start: int, count: int = MOST_TRIED) -> list[Any]:
-    return [items[(start + i) % len(items)] for i in range(min(len(items), count))]
-
-
 def crossings(old: float, new: str, limits: set[float]) -> float:
     if not NUMBER.fullmatch(new):
         return float("inf")
@@ -199,10 +260,6 @@ def linked(examples: Sequence[dict[str, Any]]) -> Iterator[frozenset[str]]:
         firsts, seconds = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
         if len(set(pairs)) == len(firsts) <= len(pairs) - 10 and len(seconds) > 1:
             yield frozenset((one, other))
-
-
-def first_said(dialogue: Dialogue, use: Use) -> int:
-    return next(step for step in range(use.step + 1) if mentions(dialogue.words(step), use.text))
 
 
 def first_use(dialogue: Dialogue, use: Use) -> int | None:
@@ -272,7 +329,7 @@ def with_value(action: str, use: Use, new: Any) -> str:
 
     def changed(value: Any, name: str) -> Any:
         if isinstance(value, dict):
-            return {key: changed(inner, key) for key, inner in value.items()}
+            return {key: changed(inner, f"{name}.{key}" if name else key) for key, inner in value.items()}
         if isinstance(value, list):
             return [changed(inner, name) for inner in value]
         if len(use.text) < 3 and name != use.argument.partition("[")[0]:

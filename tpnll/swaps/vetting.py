@@ -7,13 +7,13 @@ from functools import cached_property
 
 from tpnll.episodes import Episode, Step
 from tpnll.perturb import calls_of, normalized_task
-from tpnll.probes import Swap, reply_of, swapped
+from tpnll.probes import Swap, message_of, swapped
 from tpnll.swaps.actions import CallFields, leaves, looks_like_a_look_up, operations, schema_of, words, written
 from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.exclusions import called_tools
-from tpnll.swaps.log import MOST_TRIED, Use, has_digit
 from tpnll.swaps.requests import wording
 from tpnll.swaps.rules import Rules
+from tpnll.swaps.uses import MOST_TRIED, Use, has_digit
 
 # Why a swap has no label
 LEFT_ALONE = "it would call a tool that is left alone"
@@ -72,7 +72,7 @@ class Vetting:
             return None
         for step, plain in enumerate([swap.label, *swap.next], swap.step):
             (shown,) = swapped(episode, swap, step).steps
-            action = reply_of(plain, shown).action
+            action = message_of(plain, shown).action
             for call in calls_of(action):
                 if found := self.against(call, shown, number, swap, step):
                     return found
@@ -121,19 +121,19 @@ class Vetting:
         return bool(old - new and (old & new) - given - self.constants[tuple(operations(shown.reply.action))])
 
     def skips_a_yes(self, call: CallFields, number: int, swap: Swap, step: int) -> bool:
-        withdrawals, dialogue, tool = self.rules.withdrawals, self.rules.log.dialogues[number], call["name"]
-        is_look_up = looks_like_a_look_up(tool, dialogue.tools) and tool not in withdrawals.episodes
+        confirmations, dialogue, tool = self.rules.log.confirmations, self.rules.log.dialogues[number], call["name"]
+        is_look_up = looks_like_a_look_up(tool, dialogue.tools) and tool not in confirmations.episodes
         if swap.kind == "withdrawal":
             return not is_look_up
-        if dialogue.calls[step] and withdrawals.is_confirmed(number, step):
-            return False
+        if dialogue.calls[step] and confirmations.is_confirmed(number, step):
+            return swap.form == "correction"  # the user has not said yes to the new value
         recorded = [one for one in dialogue.calls[step] if one["name"] == tool]
         if recorded:
-            return withdrawals.asks_first(call) and not any(map(withdrawals.asks_first, recorded))
+            return confirmations.asks_first(call) and not any(map(confirmations.asks_first, recorded))
         if tool in self.rules.uncalled.unused:  # the log's other tools are all that we can go by
-            return bool(withdrawals.episodes) and not is_look_up
-        usual = max((withdrawals.shares.get(one["name"], 0) for one in dialogue.calls[step]), default=0)
-        return withdrawals.shares.get(tool, 0) > min(2 * usual, MOSTLY) or withdrawals.asks_first(call)
+            return bool(confirmations.episodes) and not is_look_up
+        usual = max((confirmations.shares.get(one["name"], 0) for one in dialogue.calls[step]), default=0)
+        return confirmations.shares.get(tool, 0) > min(2 * usual, MOSTLY) or confirmations.asks_first(call)
 
     def has_served(self, call: CallFields, number: int, request: str, step: int) -> bool:
         """Whether an episode that began with this request made such a call, after as many of the user's turns."""

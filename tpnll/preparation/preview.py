@@ -10,9 +10,9 @@ from tpnll.cli import printable
 from tpnll.episodes import Episode, styled
 from tpnll.parallel import micro_batches, size, stem_of
 from tpnll.plans import by_update
-from tpnll.probes import Draw, reply_of
+from tpnll.preparation.draws import exercised
+from tpnll.probes import Draw, message_of
 from tpnll.swaps.dialogues import shown_step
-from tpnll.swaps.draws import exercised
 from tpnll.swaps.labels import labelled, needs_a_teacher
 from tpnll.swaps.teacher import steps_to_ask
 from tpnll.swaps.vetting import Vetting
@@ -119,7 +119,7 @@ def _leaks(draw: Draw) -> list[bool]:
 def show_requests(draws: Sequence[Draw], vetting: Vetting, teacher: Store | None, scale: float = 1.0) -> None:
     """What relabel has without a writer or a teacher, and what it would ask of the teacher."""
     found = [(episode, swap) for episode, swap, *_ in labelled(draws, vetting, None) if swap]
-    known = [(swap.replacement, reply_of(swap.label, one.steps[0])) for one, swap in found if swap.label]
+    known = [(swap.replacement, message_of(swap.label, one.steps[0])) for one, swap in found if swap.label]
     lines = [f"\nLabels: {len(known) * scale:,.0f} swaps have a known right action."]
     lines += [f"  {replacement}  →  {label.action}" for replacement, label in known[:3]]
     for reason, count in Counter(swap.dropped for _, swap in found if swap.dropped).most_common():

@@ -18,10 +18,11 @@ from tpnll.logs.sources import read_files, with_tools
 from tpnll.logs.trajectories import conversation_key
 from tpnll.parallel import fitted_memory
 from tpnll.plans import Needs, Plan, Planning, Schedule, Swapper
+from tpnll.preparation import chat_files, preview
+from tpnll.preparation.draws import announce_uncalled, exercised, from_pool, listed_swaps, uncalled_turns, with_uncalled
 from tpnll.probes import Draw, Swap
 from tpnll.runs import DATA_HASH, stored_run
-from tpnll.swaps import chat_files, labels, preview
-from tpnll.swaps.draws import announce_uncalled, exercised, from_pool, listed_swaps, uncalled_turns, with_uncalled
+from tpnll.swaps import labels
 from tpnll.swaps.exclusions import called_tools, excluded_tools
 from tpnll.swaps.pools import replacer
 from tpnll.swaps.requests import gives_its_values, write_requests

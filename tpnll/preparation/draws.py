@@ -9,7 +9,7 @@ from tpnll.perturb import chance
 from tpnll.plans import Needs, Swapper, as_needed
 from tpnll.probes import Draw, Swap
 from tpnll.swaps.decisive import narrowed, swap_of
-from tpnll.swaps.labels import flaw, knows_right_action
+from tpnll.swaps.labels import IN_WORDS, flaw, knows_right_action, with_right_action
 from tpnll.swaps.pools import Replacer
 from tpnll.swaps.probe_files import perturbations, read_corrections, with_steps
 from tpnll.swaps.uncalled import Uncalled
@@ -42,10 +42,11 @@ def listed_swaps(path: str, vetting: Vetting, seed: int, needs: Needs, tries_aga
     made = perturbations(named, vetting.episodes, [], seed, corrections, rules=vetting.rules)
     listed = {}
     for episode, one in zip(named, made, strict=True):
-        listed[episode.name] = [with_steps(episode, swap, tries_again) for swap in one.swaps]
+        swaps = [with_steps(episode, swap, tries_again) for swap in one.swaps]
+        listed[episode.name] = [with_right_action(episode, one) if one.kind in IN_WORDS else one for one in swaps]
         for swap in one.swaps if needs == "label" else ():
             is_label = knows_right_action(swap) and not swap.dropped
-            problem = is_label and flaw(swap.right_action or "", episode.steps[swap.decisive or 0])
+            problem = is_label and flaw(swap, episode.steps[swap.decisive or 0])
             if problem:
                 raise UserError(
                     f"In {path}, the right_action {swap.right_action!r} of {episode.name!r} {problem}. Correct it, or "

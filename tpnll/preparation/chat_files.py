@@ -8,7 +8,7 @@ from typing import Any
 from tpnll import ranks
 from tpnll.cli import HIDDEN, UserError, masked, say
 from tpnll.episodes import Style, step_of, styled
-from tpnll.probes import Draw, reply_of, swapped
+from tpnll.probes import Draw, message_of, swapped
 from tpnll.runs import json_line, write_whole
 
 UNFINISHED = "the request may give optional values that we do not know, and a chat file takes only whole calls"
@@ -26,7 +26,7 @@ def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
         if swap and swap.label:
             shown = swapped(episode, swap, swap.step)
             (step,) = shown.steps
-            step = step_of(step.prompt, reply_of(swap.label, step), step.tools)
+            step = step_of(step.prompt, message_of(swap.label, step), step.tools)
             (step,) = styled(replace(shown, steps=(step,)), style).steps
             messages = [m.plain() | ({"weight": 0} if m.role == "assistant" else {}) for m in step.prompt]
             record: dict[str, Any] = {"messages": [*messages, step.reply.plain() | {"weight": 1}]}
