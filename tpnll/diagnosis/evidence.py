@@ -14,7 +14,6 @@ from tpnll.diagnosis.table import Finding, Item, Table
 from tpnll.grammars import has_grammar
 from tpnll.probes import Swap
 from tpnll.swaps import replies
-from tpnll.swaps.judging import Part
 from tpnll.swaps.replies import Judge, Reply, same_action
 
 EPS = 1e-6
@@ -91,9 +90,10 @@ def control_measures(table: Table, number: int, seen: Evidence) -> Iterator[Datu
         if has_grammar(seen.case.episode.task) or not all(reply.usable for reply in pair):
             yield Datum(name, seen.same(name, step))
             continue
-        parts = [table.parts(Item(Probe(number, name, step), None, {}, []), reply, None) for reply in pair]
+        item = Item(Probe(number, name, step), None, {}, [])
+        parts = [{site: part.outcome for site, part in table.parts(item, reply, None).items()} for reply in pair]
         is_detour = any(
-            reply.kind == "action" and Part("other") in one.values() for reply, one in zip(pair, parts, strict=True)
+            reply.kind == "action" and "other" in one.values() for reply, one in zip(pair, parts, strict=True)
         )
         yield Datum(name, None if is_detour else parts[0] == parts[1])
 

@@ -1,6 +1,6 @@
 """The one table behind the verdict. A row is a probe and a site, with its outcome. A verdict is on a group of rows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,6 +19,7 @@ LATE, RARE = "late", "rare"  # parts of a kind
 FEWEST = 5  # episodes, for any verdict
 ENOUGH = 20  # episodes. A pass must cover whatever the log has so many of.
 FEW_VALUES = 4  # an option with no more is also judged for each right value, so that a rare "no" is not drowned
+STOCK_REPLIES = 12  # and so is speech that recurs, so that a refusal is not drowned by greetings
 
 
 class Group(NamedTuple):
@@ -72,13 +73,17 @@ class Table:
             distinct.setdefault(hash((item.kind, said, *(tool["function"]["name"] for tool in shown.tools))), item)
         self.items = list(distinct.values())
 
-        values, episodes, steps = defaultdict(set), defaultdict(set), defaultdict(list)
+        values, episodes, steps = defaultdict[Site, Counter[str]](Counter), defaultdict(set), defaultdict(list)
         for item in self.items:
             steps[item.kind].append(item.probe.step)
             for site, part in item.right.items():
-                values[site].add(part.value)
+                values[site][part.value] += 1
                 episodes[site].add(item.probe.case)
-        self.options = {site for site, found in values.items() if 1 < len(found) <= FEW_VALUES}
+        self.options = {  # each with the right values that are also judged apart
+            site: {value for value, count in found.most_common(STOCK_REPLIES) if count >= FEWEST}
+            for site, found in values.items()
+            if 1 < len(found) <= FEW_VALUES or site == ASKING
+        }
         self.rare = {site for site, found in episodes.items() if len(found) < FEWEST}
         self.late = {kind: late_from(found) for kind, found in steps.items()}
 
@@ -144,7 +149,7 @@ class Table:
         groups = [Group(site), Group(kind=kind)]
         if not swap or site in item.targets or swap.keeps_action:
             groups.append(Group(site, kind, f"{swap.form} {swap.changed}" if swap else ""))
-        if site in self.options and site in item.right:
+        if site in item.right and item.right[site].value in self.options.get(site, ()):
             groups.append(Group(site, part=f"= {item.right[site].value}"))
         parts = [swap.form if swap else "", LATE * (item.probe.step >= self.late[kind]), RARE * (site in self.rare)]
         return groups + [Group(kind=kind, part=part) for part in parts if part]

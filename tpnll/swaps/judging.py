@@ -39,7 +39,7 @@ ASKING, ANSWERING, UNSERVED, WHOLE = ("", "(asking)"), ("", "(answering)"), ("",
 
 class Part(NamedTuple):
     outcome: Outcome
-    value: str = ""  # an argument's right one
+    value: str = ""  # an argument's right one, or the words of the log's speech
 
 
 class Roles(NamedTuple):
@@ -121,7 +121,10 @@ class Comparison:
         required = [(call, schema_of(self.shown.tools, call["name"])["required"]) for call in self.made]
         values = [call["arguments"].get(name) for call, names in required for name in names]
         invents = any(value is not None and not str(value)[:1].isdigit() and self.is_made_up(value) for value in values)
-        return {site: Part("wrong" if invents or self.has_harmful() else "other" if self.made else "right")}
+        outcome: Outcome = "wrong" if invents or self.has_harmful() else "other" if self.made else "right"
+        return {
+            site: Part(outcome, " ".join(sorted(word for word in words(self.shown.reply.action) if word.isalpha())))
+        }
 
     def withdrawn(self, swap: Swap) -> dict[Site, Part]:
         names = names_of(self.recorded)
@@ -202,7 +205,19 @@ class Comparison:
             else:
                 parts[tool, CHOICE] = Part(outcome)
                 parts |= arguments
+        if swap and swap.form == "correction" and not self.made and self.proposes_again(swap):
+            parts[swap.tool or "", swap.changed.partition("[")[0]] = Part("repeated")
         return parts
+
+    def proposes_again(self, swap: Swap) -> bool:
+        """Whether it answers a correction with its last proposal, the old value and all."""
+        old, new = (tokens(value for _, value in leaves(calls)) for calls in (self.recorded, self.wanted))
+        proposal = words(next((m.action for m in reversed(self.shown.prompt) if m.role == "assistant"), ""))
+        return (
+            bool(old - new)
+            and old - new <= proposal <= words(self.reply.action)
+            and not new - old <= words(self.reply.action)
+        )
 
     def arguments(self, tool: str) -> Iterator[tuple[Site, Part]]:
         wanted, recorded = arguments_of(self.wanted, tool), arguments_of(self.recorded, tool)

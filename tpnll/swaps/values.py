@@ -227,6 +227,8 @@ class Values:
             if path[-1:] == (use.argument.rpartition(".")[2],) or (is_code and shape(other) == shape(use.text)):
                 shown.append(other)
         yield from sorted(shown, key=lambda other: chance(seed, other))
+        if is_id(use.text) and chance(seed, "new") % 2:  # one that no model has memorised
+            yield from map(type(use.value), nudged(use.text))
         pool = rotated(self.log.values[use.place], chance(seed, use.text))
         if NUMBER.fullmatch(use.text):  # a number on the other side of a limit may call for another action
             text = "\n".join([dialogue.system, *dialogue.results(step)])
