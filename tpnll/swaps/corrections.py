@@ -9,6 +9,7 @@ from tpnll.probes import Swap
 from tpnll.swaps.actions import action_of, leaves, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.log import Log
+from tpnll.swaps.results import listed_with
 from tpnll.swaps.uses import LONGEST_SENTENCE, Use, any_case_copies, has_digit, length, respelled, rotated
 from tpnll.swaps.values import Values, stands_alone, with_value
 
@@ -30,25 +31,25 @@ def corrections(values: Values, log: Log, number: int, seed: int) -> Iterator[Sw
             continue
         if len(find_copies(said, turn)) != 1 or len(any_case_copies(found[-1], use.text)) != 1:
             continue
-        new = (
-            values.another(dialogue, log.uses[number], use, seed)
-            if mentions(turn, use.text) or dialogue.said[use.step]
-            else None
-        )
-        action = dialogue.actions[use.step]
+        if length(turn) > LONGEST_SENTENCE or not (mentions(turn, use.text) or dialogue.said[use.step]):
+            continue
+        if listed_with(dialogue.results(use.step), use.text):
+            continue  # the words around it describe that item
+        new, action = values.another(dialogue, log.uses[number], use, seed), dialogue.actions[use.step]
         if new is not None and log.has_later_turns:
             text = CORRECTION.format(respelled(found[-1], use.text, written(new)).strip())
-            text = text if log.confirmations.is_confirmed(number, use.step) else f"{turn} {text}"
-            swap = dialogue.swap(
-                "value", use.argument, use.step, [(turn, text)], with_value(action, use, new), use.operation
-            )
+            if not (
+                log.confirmations.is_confirmed(number, use.step) and log.confirmations.is_plain_yes(number, use.step)
+            ):
+                text = f"{turn}{'.' * turn[-1].isalnum()} {text}"
+            right = with_value(action, use, new)
+            swap = dialogue.swap("value", use.argument, use.step, [(turn, text)], right, use.operation)
             others = {path for call in dialogue.calls[use.step] for path, _ in leaves(call["arguments"])}
             yield replace(swap, form="correction", unknown=tuple(sorted(others - {use.argument.partition("[")[0]})))
         elif type(new) is int and new > 0 and use.value > 0:
             edit = turn, f"Make it {new}. {CORRECTION.format(turn)}"
-            yield replace(
-                dialogue.swap("value", use.argument, use.step, [edit], action, use.operation), form="false start"
-            )
+            swap = dialogue.swap("value", use.argument, use.step, [edit], action, use.operation)
+            yield replace(swap, form="false start")
 
 
 def list_swaps(values: Values, log: Log, number: int, seed: int) -> Iterator[Swap]:

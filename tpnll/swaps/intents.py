@@ -57,6 +57,8 @@ def intent_swaps(places: Places, log: Log, number: int, seed: int) -> Iterator[S
     """Another episode had the same history, but for its request, and acted otherwise. Here its action is right."""
     dialogue = log.dialogues[number]
     offered = [tool["function"]["name"] for tool in dialogue.tools] or list(log.commands)
+    if log.calls and not (dialogue.tools or any(dialogue.calls)):
+        return  # plain talk, in a log whose actions are calls
     for step, history in histories(log, number):
         own = dialogue.operations[step][0]
         others = sorted((name for name in offered if name != own), key=lambda name: chance(seed, step, name))
@@ -137,7 +139,7 @@ def second_requests(log: Log, number: int, seed: int) -> Iterator[Swap]:
         other = log.dialogues[other_number]
         ends = [step for step in other.ends() if other.steps[step].index < LONGEST_EXCHANGE]
         if ends and other_number != number and not any(use.operation in log.general for use in log.uses[other_number]):
-            end = other.steps[ends[chance(seed, "end") % len(ends)]]
+            end = other.steps[ends[-1]]
             turns = [without_thought(message) for message in (*end.prompt, end.reply) if message.role != "system"]
             for i, turn in enumerate(turns):  # the two episodes may have the same ids
                 calls = tuple(call._replace(id=f"{call.id}a") for call in turn.tool_calls)

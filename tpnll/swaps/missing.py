@@ -8,16 +8,19 @@ from tpnll.probes import Swap, edited
 from tpnll.swaps.actions import leaves, schema_of
 from tpnll.swaps.dialogues import Dialogue, mentions
 from tpnll.swaps.log import Log
-from tpnll.swaps.uses import Use, any_case_copies, respellings
+from tpnll.swaps.uses import Use, any_case_copies, first_said, respellings
 from tpnll.swaps.values import has_brackets, has_other_name, stands_alone
+
+WITH_SIGNS = r""" ?["'“‘]?[$€£¥#]?(?:{})%?["'”’]?"""  # which go with a value
 
 
 def missing_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
     dialogue, uses = log.dialogues[number], log.uses[number]
     for use in (use for use in uses if dialogue.calls[use.step] and is_required(log, dialogue, use)):
         said = dialogue.words(use.step)
-        spellings = [spelling for spelling, _ in respellings(said, use.text, "?")]
-        edits = [(old, "") for one in spellings for old in (f" {one}", f"{one} ", one)]
+        spellings = "|".join(re.escape(spelling) for spelling, _ in respellings(said, use.text, "?"))
+        copies = set(re.findall(WITH_SIGNS.format(spellings), said))
+        edits = [(old, "") for old in sorted(copies, key=lambda old: (-len(old), old))]
         rest = [edited(turn, edits) for turn in dialogue.turns(use.step)]
         elsewhere = [*rest, dialogue.rules, *dialogue.results(use.step), *dialogue.actions[: use.step]]
         pieces = [use.text, *re.findall(r"[^\W_]{4,}", use.text)]
@@ -25,6 +28,8 @@ def missing_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
             continue
         if len(any_case_copies(said, use.text)) > 1 and len(use.text) < 3:
             continue  # two fives seldom mean one thing
+        if any(dialogue.speaks[first_said(dialogue, use) : use.step]):
+            continue  # the agent may have said it back in other words, as "7 pm" for "19:00"
         is_described = not use.text[0].isdigit() and has_other_name(said, uses, use)
         if stands_alone(said, use) and not has_brackets(said, use) and not is_described:
             yield dialogue.swap("missing", use.argument, use.step, edits, None, use.operation)

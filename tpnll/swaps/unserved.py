@@ -43,7 +43,8 @@ def unserved_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
     """In the place of the first request, and of one that follows a finished one."""
     dialogue = log.dialogues[number]
     request = unserved_request(log, dialogue, seed) if dialogue.tools else None
-    later = [step + 1 for step in dialogue.ends() if dialogue.said[step + 1 : step + 2] and dialogue.said[step + 1]]
+    later = [step + 1 for step in dialogue.ends() if any(dialogue.said[step + 1 : step + 2])]
+    later = [step for step in later if not log.confirmations.is_confirmed(number, step)]
     for start in [0, *rotated(later, seed, 1)] if request else ():
         step, turn = start, dialogue.turns(start)[-1]
         while is_shared(log, number, step) and step + 1 < len(dialogue.actions) and not dialogue.said[step + 1]:
