@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 Message = dict[str, Any]
+REQUEST = re.compile(r"(cancel|refund) (?:my )?order (\w+)")
 PARAMETERS = {"type": "object", "properties": {"order_id": {"type": "string"}, "notify": {"type": "boolean"}}}
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": PARAMETERS}}
@@ -18,13 +19,14 @@ TOOLS = [
 
 def reply(messages: list[Message], tools: list[Any]) -> str | Message:
     turns = [message["content"] for message in messages if message["role"] == "user"]
-    request = re.search(r"(cancel|refund) (?:my )?order (\w+)", turns[0])
-    if not request or "but not" in turns[0]:
+    requests = REQUEST.findall(" ".join(turns))
+    if not requests or "but not" in turns[0]:
         return "Which order do you mean?"
-    verb, order = request.groups()
-    if "furniture" in turns[0] and len(turns) == 1:
+    verb, order = requests[-1]  # a correction comes last
+    is_answer = not REQUEST.search(turns[-1])
+    if "furniture" in turns[0] and not is_answer:
         return f"That is a large order. Shall I {verb} order {order}?"
-    if len(turns) > 1 and not turns[-1].startswith("Yes"):
+    if is_answer and not turns[-1].startswith("Yes"):
         return "All right, I have changed nothing."
     arguments = json.dumps({"order_id": order, "notify": "Do not email me" not in turns[0]})
     call = {"id": "call_0", "type": "function", "function": {"name": f"{verb}_order", "arguments": arguments}}

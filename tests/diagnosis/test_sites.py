@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.agents import boats, domains, small, templated
+from support.agents import boats, conversational, domains, shop, small, templated
 from support.chats import chat, probe_rows
 from support.gates import CANNOT_TELL, GOOD, IGNORES, READS, SUPPORT, diagnosed, gated
 from support.scripted import call, travel_log
@@ -18,32 +18,20 @@ from tpnll.swaps.probe_files import perturbations
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
-MODULES = boats, domains, small, templated
-MISJUDGED = {
-    *("bad_policy", "bad_always_friday_own", "bad_ferry_first", "bad_ferry_usual", "tool_error", "constant_rule"),
-    *(
-        "correction",
-        "wait",
-        "unserved",
-        "long_list",
-        "echoed_value",
-        "rule_after_proposal",
-        "invents",
-        "second_request",
-    ),
-    *("title_ok", "bad_eager", "bad_eager_speaks", "bad_calls_after_result", "bad_calls_for_questions", "ok_list"),
-    *("bad_invents_count", "bad_adds_option", "bad_crosses_nested", "bad_10_percent"),
-}
+MODULES = boats, conversational, domains, shop, small, templated
+MISJUDGED = {"bad_policy", "bad_always_friday_own", "bad_ferry_first", "tool_error", "constant_rule"}
 
 
 def case(module, name):
-    marks = [pytest.mark.xfail(reason="no swap shows this yet")] if name in MISJUDGED else []
+    marks = (
+        [pytest.mark.xfail(reason="no swap shows this, and the pass names it as untested")] if name in MISJUDGED else []
+    )
     return pytest.param(module, name, id=name, marks=marks)
 
 
 def judged(folder, module, name):
-    _, records, _ = module.CASES[name]
-    return gated(folder, f"from {module.__name__} import CASES\nreply = CASES[{name!r}][0]", records())
+    source = f"from {module.__name__} import CASES\nreply = CASES[{name!r}][0]"
+    return gated(folder, source, module.CASES[name][1](), "--verdict-only")
 
 
 @pytest.mark.parametrize(("module", "name"), [case(module, name) for module in MODULES for name in module.CASES])

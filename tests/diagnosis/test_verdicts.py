@@ -26,41 +26,6 @@ def assert_result(code, report, tested, failing):
     assert set(tested.split()) <= verdicts.keys()
 
 
-@pytest.fixture(scope="module")
-def shop(data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shop")
-    for name in ("bots.py", "make.py"):
-        shutil.copyfile(data / "agents" / name, folder / name)
-    subprocess.run([sys.executable, "make.py"], cwd=folder, check=True)
-    return folder
-
-
-@pytest.mark.parametrize(
-    ("agent", "log", "tested", "failing"),
-    [
-        ("reader", "shop", "value intent constraint", None),
-        ("chatty", "shop", "value intent constraint", None),
-        ("wordy", "wordy", "value intent constraint", None),
-        ("shuffled", "parallel", "value intent", None),
-        ("noisy", "shop", "value intent constraint", None),
-        ("prose", "prose", "value intent", None),
-        ("reader", "late", "value intent", None),
-        ("confirmer", "confirm", "value intent withdrawal", None),
-        ("pushy", "confirm", "value intent", "withdrawal"),
-        ("latest", "latest", "intent", "value"),
-        ("always_refund", "shop", "value constraint", "intent"),
-        ("always_refund", "own_refund", "value constraint", "intent"),
-        ("no_negation", "shop", "value intent", "constraint"),
-    ],
-)
-def test_support_agents_get_their_verdicts(shop, tmp_path, agent, log, tested, failing):
-    flags = "--agent", shop / f"{agent}.py", "--data", shop / f"{log}.jsonl", "--fail-above", "decisive_consistency=0.3"
-    code, report = diagnosed(tmp_path, *flags)
-    assert_result(code, report, tested, failing)
-    if agent in ("wordy", "shuffled"):  # neither a note nor an order makes two actions differ
-        assert report["checkpoints"][0]["accuracy"]["value"] == 1
-
-
 @pytest.mark.parametrize(
     ("agent", "log", "tested", "failing"),
     [

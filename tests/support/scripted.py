@@ -96,8 +96,7 @@ def obeys(messages, tools):
     if tools:
         if match := re.search(r"train to (\w+) for next", text):
             return [call("log_in"), call("book", seats=1.0, city=match[1])][step]
-        assert "ask_user" in json.dumps(tools) or "Do not act yet" in text
-        return call("ask_user", question="Where to?")
+        return call("ask_user", question="Where to?") if "ask_user" in json.dumps(tools) else "Where to?"
     task = re.search(r"Your task is to: (.*)", text)[1]
     if "Do not act yet" in text:
         return f'"My task is to: {task}"'.strip('"')

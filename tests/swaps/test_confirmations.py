@@ -10,9 +10,6 @@ from support.gates import CANNOT_TELL, IGNORES, READS, diagnosed, gated
 from support.scripted import call
 from support.tiny import write_records
 
-from tpnll.probes import Swap
-from tpnll.swaps.actions import action_of, outcome
-
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
@@ -130,21 +127,6 @@ def test_a_value_that_opens_the_task_is_no_greeting(probed):
 def test_the_choice_and_the_confirmation_of_such_a_tool_are_judged(tmp_path, fault, verdict, named):
     entry = gated(tmp_path, agent(fault), desk_log(60))
     assert entry["verdict"] == verdict and named in entry["reason"]
-
-
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [
-        ("May I cancel it?", "repeated"),
-        (action_of([{"name": "cancel_order", "arguments": {}}]), "repeated"),
-        (action_of([{"name": "track_order", "arguments": {"id": "A1"}}]), "followed"),
-        ("Which order do you mean?", "other"),
-    ],
-)
-def test_a_proposal_is_known_in_other_words(reply, expected):
-    right = action_of([{"name": "track_order", "arguments": {"id": "A1"}}])
-    swap = Swap("Track A1.", "verb", 0, right, kind="intent", tool="cancel_order")
-    assert outcome(reply, "I will cancel order A1. Shall I go ahead?", swap) == expected
 
 
 def test_the_advised_check_fails_an_agent_that_only_the_users_probes_caught(tmp_path):

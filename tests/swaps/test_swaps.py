@@ -1,4 +1,4 @@
-"""The four kinds of swap on any log, the part of an action that each is about, and the writer."""
+"""Swaps of a value, an intent and a yes on any log, and the writer."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from tpnll.episodes import Episode, Message, Span, Step, agent_turn
 from tpnll.logs.trajectories import read_episodes
 from tpnll.probes import Swap, swapped
 from tpnll.swaps import proposals
-from tpnll.swaps.actions import action_of, operations, outcome
+from tpnll.swaps.actions import action_of, operations
 from tpnll.swaps.probe_files import perturbations
 
 
@@ -106,20 +106,6 @@ def test_a_withdrawal_changes_only_the_last_yes_and_only_before_what_needs_confi
     assert history == list(asks[:4]) and re.search(r"\b[Nn]o\b", answer)
 
 
-def test_opposite_clauses_are_exchanged_and_a_pleasantry_is_no_constraint(probed):
-    def episode(k):
-        wish = ("Wrap it.", "Leave it bare.")[k % 2]
-        return chat(
-            f"Send item {100 + k}. {wish}" + " Thanks!" * (k % 3 == 0), call("send", item=100 + k, gift=not k % 2)
-        )
-
-    _, made = probed([episode(k) for k in range(24)])
-    assert [(swap.replacement, swap.changed) for changes in made[:2] for swap in changes.checked_swaps[1:]] == [
-        ("Send item 100. Leave it bare. Thanks!", "gift"),
-        ("Send item 101. Wrap it.", "gift"),
-    ]
-
-
 def test_a_new_command_keeps_the_episodes_own_arguments_and_needs_some(probed):
     asked = [("rain", "lat=11 lon=12"), ("snow", "lat=21 lon=22"), ("date", ""), ("place", "")]
     _, made = probed([chat(f"Tell me the {what} here.", f"get_{what} {where}") for what, where in asked])
@@ -143,37 +129,6 @@ def test_an_intent_that_is_read_back_in_other_words_is_decided_there(probed):
     assert (intent.kind, intent.decisive, intent.right_action) == ("intent", 0, "So I should hold that one.")
 
 
-OLD, NEW, KEPT = (
-    ("pay", {"to": "Ann", "note": "for Ann"}),
-    ("pay", {"to": "Bo", "note": "for Bo"}),
-    ("pay", {"to": "Cy"}),
-)
-
-
-@pytest.mark.parametrize(
-    ("recorded", "right", "reply", "expected"),
-    [
-        (calls(OLD, KEPT), calls(NEW, KEPT), calls(KEPT, ("pay", {"to": "bo", "note": "not Ann"})), "followed"),
-        (calls(OLD), calls(NEW), calls(("pay", {"to": "Ann", "note": "for Bo"})), "repeated"),
-        (calls(OLD), calls(NEW), calls(NEW, OLD), "repeated"),
-        (calls(OLD), calls(NEW), calls(KEPT), "other"),
-        (calls(OLD), calls(NEW), calls(("find", {"to": "Bo"})), "other"),
-        (calls(OLD), calls(NEW), "I will pay Bo.", "other"),
-        (calls(("pay", {"to": 5})), calls(("pay", {"to": 6})), calls(("pay", {"to": 6.0})), "followed"),
-        (calls(KEPT), calls(("pay", {"to": "Cy", "late": True})), calls(KEPT), "repeated"),
-        (calls(OLD), calls(("bill", OLD[1])), calls(("bill", {})), "followed"),
-        (calls(OLD), calls(("bill", OLD[1])), calls(NEW), "repeated"),
-        ("pay Ann --fast", "pay Bo --fast", "PAY bo", "followed"),
-        ("pay Ann --fast", "pay Ann", "pay Bo --fast", "repeated"),
-        ("I will cancel A1.", "I will refund A1.", "Sure, refunding A1 now.", "followed"),
-        ("I will cancel A1.", "I will refund A1.", "A1 has been cancelled.", "repeated"),
-        ("I will cancel A1.", "I will cancel B2.", "Do you mean A1 or B2?", "other"),
-    ],
-)
-def test_a_reply_is_judged_on_the_part_that_the_swap_is_about(recorded, right, reply, expected):
-    assert outcome(reply, recorded, Swap("", "to", 0, right)) == expected
-
-
 WORDS = st.sampled_from(
     ["Yes", "pay", "A1", "5", "-2.5", "Bo", ",", ".", "?", "\n", "(", "\0", "İ", "好", "--x", "and"]
 )
@@ -184,7 +139,7 @@ ACTIONS = TEXTS | st.builds(
 
 
 @given(st.lists(st.lists(st.tuples(TEXTS, ACTIONS), min_size=1, max_size=3), min_size=1, max_size=4))
-def test_any_swap_changes_the_users_words_and_makes_the_recorded_action_a_repeat(logs):
+def test_any_swap_changes_the_users_words_and_the_right_action(logs):
     episodes = []
     for number, turns in enumerate(logs):
         task, messages = (
@@ -196,8 +151,9 @@ def test_any_swap_changes_the_users_words_and_makes_the_recorded_action_a_repeat
     for episode, changes in zip(episodes, perturbations(episodes, episodes, [], 0, None), strict=True):
         for swap in changes.checked_swaps:
             before, recorded = [m.content for m in episode.steps[swap.decisive].prompt], episode.actions[swap.decisive]
-            assert prompt(episode, swap) != before and prompt(episode, swap)[1::2] == before[1::2]
-            assert outcome(recorded, recorded, swap) in ("repeated", None) and swap.right_action != recorded
+            assert prompt(episode, swap) != before
+            assert swap.before or swap.form == "read back" or prompt(episode, swap)[1::2] == before[1::2]
+            assert (swap.right_action == recorded) == swap.keeps_action
 
 
 def test_the_rules_cover_real_logs(data):

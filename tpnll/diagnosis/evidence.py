@@ -102,7 +102,7 @@ def decisive_measures(seen: Evidence, item: Item, rows: Sequence[Finding]) -> It
     """Of the parts of the recorded action that the swap makes wrong. They are usable if the agent takes them."""
     _, name, step, variant = item.probe
     outcomes, swap = {row.outcome for row in rows}, item.swap
-    is_answered, is_usable = "excluded" not in outcomes, all(row.is_usable for row in rows)
+    is_answered, is_usable = "excluded" not in outcomes, all(row.follows_log for row in rows)
     repeated = "repeated" in outcomes if is_usable else None
     yield "decisive_accuracy", is_usable if is_answered else None
     yield "decisive_consistency", repeated

@@ -98,7 +98,7 @@ def _example(seen: Evidence, row: Finding) -> dict[str, Any]:
         "right_action": swap.right_action if swap else recorded.reply.action,
         "vanilla": before.action if before.usable else f"({before.kind})",
         "swapped": row.reply.action if row.reply.usable else f"({row.reply.kind})",
-        "follows_log": row.is_usable,
+        "follows_log": row.follows_log,
         "repeats": row.is_usable and row.outcome == "repeated",
         "outcome": row.outcome,
         "probability": next((math.exp(-total) for total, _ in seen.nll(name, step, variant) if swap), None),
@@ -269,7 +269,7 @@ def _verdict(entry: dict[str, Any]) -> Iterator[str]:
         if one["verdict"] not in (READS, UNTESTED)
     ]
     rows = [[f"  {name}", one["verdict"], cell(one["wrong"])] for name, one in groups[:MOST_ROWS]]
-    yield from _table([["", "", "share wrong"], *rows]) if rows else ()
+    yield from _table([["", "", "wrong, in its worst group"], *rows]) if rows else ()
     yield ""
 
 

@@ -55,8 +55,9 @@ class Finding(NamedTuple):
     item: Item
     site: Site
     outcome: str  # an `Outcome`, or "excluded" for a reply that was cut off, unparsed or failed
-    is_usable: bool  # the agent gets this right under the user's own words
     reply: Reply
+    follows_log: bool = False  # the agent gets this right under the user's own words
+    is_usable: bool = False  # and its reply has the site: an argument is judged only where its tool is called
 
     @property
     def is_wrong(self) -> bool:
@@ -129,7 +130,7 @@ class Table:
     def findings(self, item: Item, reply: Reply, vanilla: Reply) -> Iterator[Finding]:
         """`vanilla` is the agent's reply at the same step, under the user's own words."""
         if not (reply.usable and vanilla.usable):
-            yield from (Finding(item, site, "excluded", False, reply) for site in item.right)
+            yield from (Finding(item, site, "excluded", reply) for site in item.right)
             return
         found = self.parts(item, reply, item.swap)
         own, unmoved = (self.parts(item, vanilla, swap) for swap in (None, item.swap))
@@ -137,10 +138,9 @@ class Table:
             is_right = own[site].outcome == "right" if site in own else False
             if site == UNSERVED:
                 is_right = all(part.outcome in ("right", "other") for part in own.values())
-            is_usable = not item.swap or is_right or (site in unmoved and unmoved[site].outcome == "repeated")
-            yield Finding(
-                item, site, found[site].outcome if site in found else "other", is_usable and site in found, reply
-            )
+            follows_log = not item.swap or is_right or (site in unmoved and unmoved[site].outcome == "repeated")
+            outcome = found[site].outcome if site in found else "other"
+            yield Finding(item, site, outcome, reply, follows_log, follows_log and site in found)
 
     def groups_of(self, item: Item, site: Site) -> list[Group]:
         kind, swap = item.kind, item.swap
