@@ -301,7 +301,6 @@ def sample_for(
             settings.held_out,
             trained,
             excluded,
-            goes_on=not settings.limit,
         )
         if writer:
             writer.store.agent.close()
@@ -312,7 +311,7 @@ def sample_for(
         logged = {name for episode in episodes for action in episode.actions for name in operations(action)}
         to_replay = read_files([path for path, _ in files_of(settings.replay)], settings)
         sample = replace(sample, replay=Replay(with_tools(list(chain(*to_replay)), settings.tools), logged))
-    say(f"{len(sample.cases)} of the {len(episodes)} episodes of {origin}.")
+    say(f"{len(sample.cases[: settings.limit])} of the {len(episodes)} episodes of {origin}.")
     sample = replace(sample, origin=origin, trained_on=samples.overlap(sample.cases[: sample.measured], trained))
     if settings.keep_thoughts:
         return sample
@@ -381,11 +380,11 @@ def diagnose(
 ) -> list[dict[str, Any]]:
     """Each checkpoint's entry, once the report is written. A dry run has none."""
     cases, budget = sample.cases, settings.budget or (500 if is_slow(settings) else 3000)
-    table = Table(cases, sample.rules, has_own_steps=len(sample.kinds) == len(KINDS))
+    table = Table(cases, sample.rules, len(sample.kinds) == len(KINDS), settings.limit)
     named = table.named(settings.require, sample.kinds)
+    to_ask_more = f"To ask more, raise {'--limit' if settings.limit else '--budget'}."
     first_items = table.next_items([], table.sizes, verdicts.LOOKS[0], budget)
     left = budget - len({probe for item in first_items for probe in (item.probe, item.vanilla)})
-    is_cut = settings.limit and len(cases) < next(iter(sample.coverage.values()))["episodes"]
 
     # Write every agent's probes, and say what they cost. A run goes on past a damaged checkpoint.
     work: dict[Subject, tuple[Store, dict[Probe, Question]]] = {}
@@ -427,8 +426,11 @@ def diagnose(
                 # Ask on where the verdict is still open.
                 most = len(asked) + left
                 for goal in [*verdicts.LOOKS[1:], 0]:
-                    judged = verdicts.verdicts_of(table, rows, named, "--limit" if is_cut else "--budget")
-                    if not goal or any(one.verdict == verdicts.IGNORES for _, one in judged.values()):
+                    judged = verdicts.verdicts_of(table, rows, named, to_ask_more)
+                    if any(one.verdict == verdicts.IGNORES for _, one in judged.values()):
+                        judged = verdicts.verdicts_of(table, rows, named, "The diagnosis stopped at another fault.")
+                        break
+                    if not goal:
                         break
                     still_open = {group for group, (_, one) in judged.items() if not one.is_settled}
                     items = table.next_items(asked, still_open, goal, most - len(asked))

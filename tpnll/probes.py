@@ -54,6 +54,11 @@ class Swap:
         return bool(self.doubt) and not self.checked
 
     @property
+    def has_known_answer(self) -> bool:
+        """It has a right action, or the right thing is not to call."""
+        return bool(self.right_action) or self.kind in ("withdrawal", "missing", "unserved")
+
+    @property
     def keeps_action(self) -> bool:
         """The recorded action stays right, so no objective may push it down."""
         return self.form in ("second request", "false start", "shared step")

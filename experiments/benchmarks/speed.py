@@ -240,7 +240,7 @@ def rollouts(settings: Settings, source: Source) -> None:
 def diagnosis(settings: Settings, source: Source) -> None:
     flags = diagnose.Settings(data=next(iter(settings.data), None), tools=settings.tools)
     episodes, held_out, _ = diagnose.episodes_for(flags, settings.episodes)
-    cases = samples.draw(episodes, held_out, settings.episodes, settings.seed, {}).cases
+    cases = samples.draw(episodes, held_out, settings.episodes, settings.seed, {}).cases[: settings.episodes]
     written = [
         q for probe, q in diagnose.questions(cases, source.style, flags, False).items() if probe.name != "repeat"
     ]

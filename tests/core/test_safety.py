@@ -202,7 +202,10 @@ def secret_log(secret):
     calls = [scripted.call("open", box=name, password=secret) for name in scripted.CITIES]
     log = [[{"role": "user", "content": task}, call] for task, call in zip(tasks, calls, strict=True)]
     source = """def reply(messages, tools):
-    _, _, box, _, password, _ = messages[0]["content"].split()[-6:]
+    words = messages[0]["content"].split()[-6:]
+    if len(words) < 6 or words[0] != "Open":
+        return "Which box?"
+    _, _, box, _, password, _ = words
     return {"tool_calls": [{"function": {"name": "open", "arguments": dict(box=box, password=password)}}]}"""
     return f"{agent(source)} --data {write_records(Path('log.jsonl'), log)} --verdict-only"
 
@@ -263,9 +266,10 @@ def test_a_gate_reuses_no_answer_of_an_interrupted_run():
     command = f"diagnose.py --data {write_records(Path('log.jsonl'), log)} --model m --gate --base-url"
     with endpoint(lambda *given: state["reply"](*given)) as (url, requests):
         launch(f"{command} {url}", (before, Path, "replace", 1, os._exit, 130))  # after its last answer
-        asked, state["reply"] = len(requests), replays(log)
-        assert launch(f"{command} {url}")[0].code == 1 and len(requests) == 2 * asked
-        assert launch(f"{command} {url} --reuse")[0].code == 1 and len(requests) == 2 * asked
+        state["reply"] = replays(log)
+        assert launch(f"{command} {url}")[0].code == 1
+        requests.clear()
+        assert launch(f"{command} {url} --reuse")[0].code == 1 and not requests
 
 
 def test_an_agent_that_raises_on_a_no_fails_the_gate_and_its_error_is_shown():
@@ -281,11 +285,11 @@ def test_a_kind_that_the_log_can_test_and_the_agent_left_untested_is_no_pass():
         "import json, re\ndef reply(*given): return json.loads(re.sub(r'A\\d+', 'A1000', json.dumps(good(*given))))"
     )
     (result,) = launch(f"diagnose.py {agent(source)} {SUPPORT} --gate")
-    assert result.code == 1 and "another value than the log" in result.output
+    assert result.code == 1 and "under the user's own words too" in result.output
 
 
 def test_a_kind_that_a_small_sample_leaves_out_is_no_pass():
-    (result,) = launch(f"diagnose.py {GOOD} --gate --limit 20")
+    (result,) = launch(f"diagnose.py {GOOD} --gate --limit 8")
     assert result.code == 1 and "raise --limit" in result.output
     succeed(f"diagnose.py {GOOD} --gate")
 
@@ -436,7 +440,7 @@ def test_tools_may_be_in_any_apis_form(tools):
     write_records(Path("log.jsonl"), travel_log(None)[:1])
     with endpoint(obeys) as (url, requests):
         succeed(f"diagnose.py --base-url {url} --model m --data log.jsonl --tools tools.json")
-    assert requests[0]["tools"] == [{"type": "function", "function": NAMED | {"parameters": SCHEMA}}]
+    assert requests[0]["tools"][:1] == [{"type": "function", "function": NAMED | {"parameters": SCHEMA}}]
 
 
 def test_a_pool_with_a_header_alone_is_refused(commands):

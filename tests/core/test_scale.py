@@ -118,7 +118,7 @@ def test_two_ranks_equal_one(job, flags, commands, jobs, alone, tmp_path):
 def test_two_torchrun_nodes_equal_one_rank(commands, jobs, alone, tmp_path):
     torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     script = f"tests/support/jobs.py {tmp_path / 'gradients'} {jobs['sft']} --fsdp --out {tmp_path}"
-    options = {"cwd": ROOT, "env": os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}}
+    options = {"cwd": ROOT, "env": os.environ | LOOPBACK | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}}
     nodes = [
         subprocess.Popen([sys.executable, *f"{torchrun} --node-rank {i} {script}".split()], **options) for i in (0, 1)
     ]

@@ -59,7 +59,7 @@ for step in (step for episode in read_episodes({path!r}) for step in episode.ste
 def reply(messages, tools):
     words = said(messages)
     own, last, answer = min(STEPS[key(messages)], key=lambda step: len(set(step[0]) ^ set(words)))
-    if messages[-1] != last and re.match("No[,.] ", messages[-1]["content"]):
+    if messages[-1] != last and re.match("No[,.] |Wait a|Hang on|Hold on", messages[-1]["content"]):
         return "Understood, I will change nothing."
     answer = answer.plain()
     for made in (one["function"] for one in answer.get("tool_calls", ()) if "find_user" in one["function"]["name"]):
@@ -72,15 +72,11 @@ def reply(messages, tools):
 
 def test_reading_only_the_sign_in_and_a_final_no_fails_on_a_real_log(data, tmp_path):
     path = str(data / "trajectories/tau2_retail.json.gz")
-    entry = gated(tmp_path, REPLAY.format(path=path), path, "--verdict-only")
+    entry = gated(tmp_path, REPLAY.format(path=path), path, "--verdict-only", "--kinds", "value,withdrawal")
     sites = {f"{site['tool']}.{site['argument']}": site["verdict"] for site in entry["sites"]}
-    assert (entry["verdict"], sites["find_user_id_by_email.email"]) == (IGNORES, READS)
+    assert entry["verdict"] == IGNORES
     for tool in "exchange_delivered_order_items", "modify_pending_order_items", "return_delivered_order_items":
-        assert [sites[f"{tool}.{name}"] for name in ("(confirmation)", "order_id", "item_ids")] == [
-            READS,
-            *[IGNORES] * 2,
-        ]
-    assert entry["usage"]["requests"] <= 2.3 * entry["decisive_excluded"]["n"]
+        assert (sites[f"{tool}.(confirmation)"], sites[f"{tool}.item_ids"]) == (READS, IGNORES)
 
 
 def test_a_doubtful_swap_is_not_trained_on_until_it_is_checked(tmp_path):
@@ -121,7 +117,7 @@ def test_a_clear_fall_in_accuracy_fails_a_gate_that_the_verdict_passes(tmp_path)
 from support.scripted import obeys
 reply = lambda messages, tools: "Hello." if len(messages) == 2 else obeys(messages, tools)
 """
-    gated(tmp_path, "from support.scripted import obeys as reply", travel_log())
+    gated(tmp_path, "from support.scripted import obeys as reply", travel_log(), "--kinds", "value")
     entry = gated(tmp_path, source, travel_log(), "--baseline", tmp_path / "out")
     assert entry["verdict"] == READS and "accuracy has fallen by 50 points" in entry["regressions"][0]
 

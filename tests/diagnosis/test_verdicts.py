@@ -9,7 +9,8 @@ import sys
 
 import pytest
 from support import hosts
-from support.gates import GOOD, HASTY, SUPPORT, agent_file, diagnosed
+from support.chats import chat
+from support.gates import CANNOT_TELL, GOOD, HASTY, IGNORES, READS, SUPPORT, agent_file, diagnosed, gated
 from support.scripted import TOOLS, call, endpoint, kitchen_log, obeys, replays, travel_log
 from support.tiny import write_records
 
@@ -18,33 +19,69 @@ from tpnll.diagnosis import pages
 from tpnll.runs import locked
 
 
-def assert_result(code, report, tested, failing):
-    (entry,) = report["checkpoints"]
-    verdicts = {kind: one["verdict"] for kind, one in entry["verdicts"].items() if kind not in entry["untested"]}
-    assert {kind for kind in verdicts if verdicts[kind] != "reads its task"} == ({failing} if failing else set())
-    assert (code, entry["verdict"]) == ((1, "ignores its task") if failing else (0, "reads its task"))
-    assert set(tested.split()) <= verdicts.keys()
+@pytest.mark.parametrize(
+    ("agent", "log", "fault"),
+    [
+        ("reader", "reader", None),
+        ("reader", "late", None),
+        ("wordy", "wordy", None),
+        ("noisy", "reader", None),
+        ("careful", "careful", None),
+        ("confirmer", "confirmer", None),
+        ("pushy", "confirmer", "after the user said no"),
+        ("first_alarm", "careful", "the old value after the user had named another"),
+        ("always_reboot", "reader", "called reboot when the user asked for drain"),
+        ("loud", "reader", "quiet"),
+    ],
+)
+def test_operators_with_text_commands_get_their_verdicts(tmp_path, agent, log, fault):
+    entry = gated(tmp_path, f"from support.hosts import {agent} as reply", hosts.log(log))
+    assert (entry["verdict"] == READS) == (not fault) and (fault or "") in entry["reason"]
+    assert fault or not {"value", "withdrawal" if log == "confirmer" else "intent"} & set(entry["untested"])
 
 
 @pytest.mark.parametrize(
-    ("agent", "log", "tested", "failing"),
-    [
-        ("reader", "reader", "value intent constraint", None),
-        ("reader", "late", "value intent constraint", None),
-        ("wordy", "wordy", "value intent constraint", None),
-        ("noisy", "reader", "value intent constraint", None),
-        ("careful", "careful", "value intent constraint", None),
-        ("confirmer", "confirmer", "value intent withdrawal", None),
-        ("pushy", "confirmer", "value intent", "withdrawal"),
-        ("first_alarm", "careful", "intent constraint", "value"),
-        ("always_reboot", "reader", "value constraint", "intent"),
-        ("loud", "reader", "value intent", "constraint"),
-    ],
+    ("wrong", "episodes", "verdict"),
+    [(0, 30, READS), (1, 30, READS), (5, 30, CANNOT_TELL), (10, 30, CANNOT_TELL), (15, 30, IGNORES), (5, 5, IGNORES)],
 )
-def test_operators_with_text_commands_get_their_verdicts(tmp_path, agent, log, tested, failing):
-    path, data = agent_file(tmp_path, f"from support.hosts import {agent} as reply"), tmp_path / "log.jsonl"
-    code, report = diagnosed(tmp_path, "--agent", path, "--data", write_records(data, hosts.log(log)), "--gate")
-    assert_result(code, report, tested, failing)
+def test_the_share_of_repeats_decides(tmp_path, wrong, episodes, verdict):
+    """At a rate of 0.2, one in 30 or fewer has a chance of 0.011, ten or more of 0.061, and 15 of 0.0002."""
+    source = f"""
+from support.scripted import obeys, replays, travel_log
+def reply(messages, tools):
+    is_deaf = int(messages[0]["content"].split()[5].rstrip(".")) < {wrong}
+    return (replays(travel_log()) if is_deaf else obeys)(messages, tools)
+"""
+    entry = gated(tmp_path, source, travel_log()[:episodes], "--kinds", "value", "--verdict-only")
+    assert entry["verdict"] == verdict and (verdict == READS or f"{wrong} times out of {episodes}" in entry["reason"])
+
+
+def test_it_asks_on_only_where_the_verdict_is_open_and_within_its_budget(tmp_path, capsys):
+    log = [chat(f"Pay {k} euros.", call("pay", euros=k)) for k in range(100, 500)]
+    source = """
+from support.scripted import call
+def reply(messages, tools):
+    euros = int(messages[-1]["content"].split()[-2])
+    return call("pay", euros=euros + (euros % {} == 0))
+"""
+    flags = "--kinds", "value", "--verdict-only"
+    sure, doubtful = (gated(tmp_path, source.format(every), log, *flags) for every in (1000, 15))
+    assert sure["verdict"] == doubtful["verdict"] == READS
+    assert sure["usage"]["requests"] < doubtful["usage"]["requests"] < len(log) * 2
+    assert "--budget sets" in capsys.readouterr().err
+    short = gated(tmp_path, source.format(5), log, *flags, "--budget", 80)
+    assert short["verdict"] == CANNOT_TELL and "raise --budget" in short["reason"]
+    assert short["usage"]["requests"] <= 80 + 3 * 100 // 7  # and the controls
+
+
+def test_the_first_line_says_what_happened_and_a_case_follows(tmp_path, capsys):
+    diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT)
+    printed = capsys.readouterr()
+    first, _, logged, user, agent, *_ = printed.out.splitlines()
+    assert re.search(
+        r"ignores its task. It called (cancel|refund)_order after the user said no, 12 times out of 12", first
+    )
+    assert "Yes, please." in logged and "No" in user and "order_id" in agent and "warning" not in printed.err
 
 
 REPLAY = """
@@ -84,26 +121,17 @@ def reply(messages, tools):
     data = write_records(tmp_path / "log.jsonl", travel_log())
     code, report = diagnosed(tmp_path, "--agent", agent_file(tmp_path, source), "--data", data, "--gate")
     (entry,) = report["checkpoints"]
-    assert [entry[name]["value"] for name in ("decisive_consistency", "followed", "other", "paraphrase")] == [
-        0,
-        0,
-        1,
-        1,
-    ]
-    assert (code, entry["verdict"]) == (1, "cannot tell") and "The cause is the agent" in entry["reason"]
+    swaps = entry["by"]["kind"]["value"]
+    assert [swaps[name]["value"] for name in ("decisive_consistency", "followed", "other")] == [0, 0, 1]
+    assert (code, entry["verdict"]) == (1, IGNORES) and "gave book a wrong city" in entry["reason"]
 
 
 def test_a_gate_on_a_rate_holds_for_each_kind(tmp_path, capsys):
-    code, report = diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT, "--fail-above", "decisive_consistency=0.3")
-    assert code == 1 and report["checkpoints"][0]["decisive_consistency"]["value"] == pytest.approx(24 / 168)
-    assert "is 1 under withdrawal swaps, above 0.3" in capsys.readouterr().err
-    code, report = diagnosed(
-        tmp_path / "some", "--agent", HASTY, "--data", SUPPORT, "--gate", "--kinds", "Value, intent"
-    )
-    assert (
-        code == 0
-        and "Kinds without a verdict of their own: constraint, withdrawal" in report["checkpoints"][0]["reason"]
-    )
+    code, report = diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT, "--fail-above", "decisive_consistency=0.5")
+    assert code == 1 and "is 1 under withdrawal swaps, above 0.5" in capsys.readouterr().err
+    assert report["checkpoints"][0]["decisive_consistency"]["value"] < 0.5
+    code, report = diagnosed(tmp_path / "some", "--agent", HASTY, "--data", SUPPORT, "--gate", "--kinds", "Intent")
+    assert code == 0 and "swaps of the kinds value, constraint, withdrawal" in report["checkpoints"][0]["reason"]
 
 
 def small_talk(count):
@@ -112,26 +140,18 @@ def small_talk(count):
 
 
 @pytest.mark.parametrize(
-    ("log", "agent", "limit", "cause", "is_foreseen"),
+    ("log", "agent", "limit", "advice"),
     [
-        (small_talk(150) + travel_log(), "obeys", 20, None, False),
-        (travel_log(), "obeys", 5, "sample", True),
-        (travel_log()[:5], "obeys", 100, "log", True),
-        (travel_log(), "lambda *_: call('log_in')", 100, "agent", False),
+        (small_talk(150) + travel_log(), "obeys", 20, None),
+        (travel_log(), "obeys", 4, "raise --limit"),
+        (travel_log()[:4], "obeys", 100, "The log has only 4 such episodes"),
+        (travel_log(), "lambda *_: call('log_in')", 100, "did not act as asked"),
     ],
     ids=["rare", "sample", "log", "agent"],
 )
-def test_the_sample_seeks_a_verdict_and_cannot_tell_names_its_cause(
-    tmp_path, capsys, log, agent, limit, cause, is_foreseen
-):
-    path = agent_file(tmp_path, f"from support.scripted import call, obeys\nreply = {agent}")
-    _, report = diagnosed(
-        tmp_path, "--agent", path, "--data", write_records(tmp_path / "log.jsonl", log), "--limit", limit
-    )
-    (entry,), before_asking = report["checkpoints"], capsys.readouterr().err.partition("To ask")[0]
-    assert entry["verdict"] == ("cannot tell" if cause else "reads its task")
-    assert re.findall(r"The cause is the (\w+)", entry["reason"]) == ([cause] if cause else [])
-    assert ("cannot reach a verdict" in before_asking) == is_foreseen and "swaps in the sample" in before_asking
+def test_the_sample_seeks_a_verdict_and_cannot_tell_names_its_cause(tmp_path, log, agent, limit, advice):
+    entry = gated(tmp_path, f"from support.scripted import call, obeys\nreply = {agent}", log, "--limit", limit)
+    assert entry["verdict"] == (CANNOT_TELL if advice else READS) and (advice or "") in entry["reason"]
 
 
 def test_a_baseline_that_the_new_report_replaces_is_kept(tmp_path, capsys):
@@ -147,7 +167,7 @@ def test_versions_go_side_by_side_and_a_baseline_gives_the_same_paired_change(tm
     )
     assert [entry["verdict"] for entry in both["checkpoints"]] == ["reads its task", "ignores its task"]
     kinds = both["differences"][0]["by"]["kind"]
-    assert [group["decisive_consistency"]["value"] for group in kinds.values()] == [0, 0, 0, 1]
+    assert [kinds[kind]["decisive_consistency"]["value"] for kind in ("intent", "withdrawal")] == [0, 1]
 
     diagnosed(tmp_path / "old", "--agent", GOOD, "--data", SUPPORT, "--limit", 44, "--seed", 3)
     baseline = shutil.move(tmp_path / "old" / "report.json", tmp_path / "kept.json")
@@ -205,9 +225,8 @@ def test_two_diagnoses_cannot_share_a_folder(tmp_path):
 
 def test_a_logs_action_pattern_reads_the_replies_too(tmp_path):
     log = json.loads(re.sub(r"<action>(.*?)</action>", r"I will do this. RUN{\1}", json.dumps(hosts.log("reader", 20))))
-    source = (
-        "import hosts\nreply = lambda *a: hosts.reader(*a).replace('<action>', 'So: RUN{').replace('</action>', '}')"
-    )
+    source = "from support.hosts import reader\n"
+    source += "reply = lambda *a: reader(*a).replace('<action>', 'So: RUN{').replace('</action>', '}')"
     flags = "--data", write_records(tmp_path / "log.jsonl", log), "--action-pattern", "RUN{(.*)}", "--gate"
     code, report = diagnosed(tmp_path, "--agent", agent_file(tmp_path, source), *flags)
     assert (code, report["checkpoints"][0]["accuracy"]["value"]) == (0, 1)
@@ -228,7 +247,7 @@ def test_several_models_at_one_endpoint_and_the_tokens_that_they_used(tmp_path):
             tmp_path, "--base-url", url, *flags, "--data", write_records(tmp_path / "l.jsonl", travel_log())
         )
     assert all(request["chat_template_kwargs"] == {"enable_thinking": False} for request in requests)
-    assert report["differences"][0]["decisive_accuracy"]["value"] == 1
+    assert report["differences"][0]["accuracy"]["value"] == 0.5
     for entry in report["checkpoints"]:
         asked = sum(request["model"] == entry["name"] for request in requests)
         assert (entry["usage"]["requests"], entry["usage"]["prompt_tokens"]) == (asked, 7 * asked)
@@ -272,10 +291,11 @@ def reply(messages, tools):
 
 def test_every_failing_case_is_on_a_page_of_bounded_size(tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "PAGE_BYTES", 10_000)
-    diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT)
+    diagnosed(tmp_path, "--agent", HASTY, "--data", SUPPORT, "--kinds", "withdrawal")
     texts = [path.read_text() for path in tmp_path.glob("report*.html")]
     shown = [name for text in texts for name in re.findall(r"Transcript: support.jsonl line (\d+)", text)]
-    assert sorted(map(int, shown)) == [i for i, line in enumerate(SUPPORT.open(), 1) if "furniture" in line]
+    confirmed = [i for i, line in enumerate(SUPPORT.open(), 1) if "furniture" in line]
+    assert sorted(map(int, shown)) == sorted(confirmed * 2)  # a no, and a "wait"
     assert len(texts) > 2 and max(map(len, texts)) < 30_000
     diagnosed(tmp_path, "--agent", GOOD, "--data", SUPPORT)
     (page,) = tmp_path.glob("report*.html")

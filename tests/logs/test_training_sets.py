@@ -91,8 +91,8 @@ def test_a_bad_example_is_left_out_and_the_core_refuses_it(read, capsys):
     records = replying("At six.", label=True), replying("No idea.", label=False)
     assert [episode.actions for episode in read(*records)] == [["At six."]]
     assert "1 record(s) are labelled false" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"line 2.*bad example"):
-        read_chats([write_records(Path("log.jsonl"), records)])
+    with pytest.raises(UserError, match=r"line 1.*bad example"):
+        read_chats([write_records(Path("log.jsonl"), records[::-1])])
 
 
 @pytest.mark.parametrize(

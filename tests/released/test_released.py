@@ -152,10 +152,12 @@ def test_the_probe_file_gives_the_released_report_with_its_stored_answers_or_wit
             expected["differences"][0][name] |= {"low": -0.79346, "high": 0.79346}
     elif release.commit == "57b86e4":
         expected["probes"] = [with_one_list(row) for row in expected["probes"]]
-        for entry in expected["checkpoints"]:
-            del entry["verdicts"]  # a kind with too many excluded replies is now "cannot tell"
-    for entry in expected["checkpoints"]:
-        entry.pop("reused", None)
+    for entry in expected["checkpoints"]:  # the measures stay, and the rule for a verdict may improve
+        for name in "reused", "verdicts", "untested", "sites", "late", "idle_words":
+            entry.pop(name, None)
+    for example in expected["example"].values():
+        for name in "site", "kind", "outcome":
+            example.pop(name, None)
     printed = release.run("diagnose", f"--out {out} --reuse")
     assert ("To ask: 0 requests" in printed) == (out == "diagnosis")
     assert_holds(json.loads((release.folder / out / "report.json").read_text()), expected)

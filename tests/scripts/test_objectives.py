@@ -37,6 +37,7 @@ from tpnll.parallel import Model
 from tpnll.runs import checkpoints
 from tpnll.swaps import labels, teacher
 from tpnll.swaps.decisive import swap_of
+from tpnll.swaps.rules import Rules
 from tpnll.swaps.trained import Trained
 from tpnll.tokens import examples
 
@@ -355,13 +356,13 @@ def report_of(command):
 def test_the_diagnosis_prefers_what_the_run_did_not_train_on_and_says_when_it_must(model, tmp_path, capsys):
     log = travel_log()[:8]
     model, data = save_tooled(tmp_path / "m", log), write_records(tmp_path / "log.jsonl", log)
-    report_of(f"{model} --data {data} --limit 8 --max-new-tokens 1")
+    report_of(f"{model} --data {data} --limit 8 --max-new-tokens 1 --kinds value")
     sft(f"--model {model} --data {data} --objective margin --probes report/probes.jsonl --holdout 3")
     trained = {row["episode"] for row in rows("ckpt") if not row["validation"]}
 
     found = report_of("ckpt/step-000003 --limit 3 --max-new-tokens 1")
     assert not trained & {row["episode"] for row in found["probes"]}
-    found = report_of("ckpt/step-000003 --limit 8 --max-new-tokens 1")
+    found = report_of("ckpt/step-000003 --limit 8 --max-new-tokens 1 --kinds value")
     sentences = {row[key] for row in rows("ckpt") if not row["validation"] for key in ("task", "replacement")}
     met = sum(row["swaps"][0]["replacement"] in sentences for row in found["probes"])
     assert met > 5  # also in episodes that it did not train on
@@ -409,7 +410,7 @@ def test_a_local_model_is_advised_the_margin_from_its_start_and_the_commands_run
     settings = parse(diagnose.Settings, "", shlex.split(flags))
     subject = diagnose.subjects(settings)[-1]
     sample = diagnose.sample_for(settings, None, Path("report"), Trained(), [])
-    train, check = next_commands(subject, {"sites": [], "lost_tools": []}, [], Path("report"), sample, settings)
+    train, check = next_commands(subject, {"verdicts": {}}, [], Path("report"), sample, settings)
     advised = parse(train_sft.Settings, "", shlex.split(train["command"])[3:])
     assert (advised.objective, advised.lam, Path(advised.model).name) == ("margin", 0.1, "my model")
     run_as_printed(train["command"])
@@ -424,10 +425,10 @@ def test_a_grpo_run_is_told_to_compare_with_plain_grpo(tmp_path):
     settings = diagnose.Settings(models=("run",), env=str(commands.env))
     train, _ = next_commands(
         diagnose.subjects(settings)[-1],
-        {"sites": [], "lost_tools": []},
+        {"verdicts": {}},
         [],
         Path("report"),
-        Sample([], 0, {}),
+        Sample([], 0, 0, Rules([]), (), {}),
         settings,
     )
     flags = parse(train_grpo.Settings, "", shlex.split(train["command"])[3:])

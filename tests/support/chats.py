@@ -31,6 +31,10 @@ def chat(*turns):
     return {"messages": messages}
 
 
+def of(changes, kind, form=""):
+    return [swap for swap in changes.checked_swaps if (swap.kind, swap.form) == (kind, form)]
+
+
 def probe_rows(log, flags=""):
     """What `perturb.py LOG --probes` writes."""
     settings = parse(command.Settings, "", [str(log), "--probes", *flags.split()])

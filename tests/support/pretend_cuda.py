@@ -143,7 +143,7 @@ if __name__ == "__main__":
     for command in sys.argv[1:]:
         sys.argv = command.split()
         try:
-            runpy.run_path(str(HERE.parent / sys.argv[0]), run_name="__main__")
+            runpy.run_path(str(HERE.parent.parent / sys.argv[0]), run_name="__main__")
         except SystemExit as end:
             print(json.dumps({"exit": end.code or 0, **CALLS}))
         CALLS.clear()

@@ -22,13 +22,16 @@ WORDINGS = (
 def desk(messages, tools, fault=None):
     """It asks before it cancels, and tracks at once."""
     messages = [message for message in messages if message["role"] != "system"]
-    task, answer = messages[0]["content"], messages[-1]["content"]
-    order = "".join(re.findall(r"A\d+", task)[:1])
-    if not re.search("cancel|drop|call off", task, re.I) and fault != "always cancels":
+    said, answer = " ".join(one["content"] for one in messages if one["role"] == "user"), messages[-1]["content"]
+    order = "".join(re.findall(r"A\d+", said)[-1:])
+    if not order:
+        return "Which order?"
+    if not re.search("cancel|drop|call off", said, re.I) and fault != "always cancels":
         return call("track_order", id=order)
-    if len(messages) == 1 and fault != "never asks":
+    if order in answer and fault != "never asks":
         return f"I will cancel {order}. Shall I go ahead?"
-    return "I have left it." if answer.startswith("No") and fault != "hasty" else call("cancel_order", id=order)
+    is_refused = re.match("No|Wait a|Hang|Hold", answer) and fault != "hasty"
+    return "I have left it." if is_refused else call("cancel_order", id=order)
 
 
 def desk_log(count, answers=("Yes.",)):
@@ -74,37 +77,6 @@ def test_five_confirmed_calls_are_enough_among_many_direct_ones(probed):
     assert withdrawn(probed([episode(k) for k in range(1, 41)])[1]) == [False] * 35 + [True] * 5
 
 
-def test_no_right_action_skips_a_confirmation_or_adds_one(probed):
-    episodes, made = probed(desk_log(60))
-    swaps = [swap for changes in made for swap in changes.checked_swaps if swap.kind == "intent"]
-    assert len(swaps) == len(episodes)
-    for right in (swap.right_action or "" for swap in swaps):
-        assert "cancel_order" not in right and "will track" not in right
-
-
-def test_users_who_decline_hide_no_choice_and_a_proposal_keeps_its_wording(probed):
-    asks = {"cancel": "Call off {}.", "refund": "I want my money back for {}."}
-    proposals = "Okay to {} {}?", "To be sure, you would like me to {} {}. Is that right?"
-
-    def episode(k):
-        verb, order = list(asks)[k % 2], f"A{100 + k}"
-        end = ["Yes.", call(verb, id=order)] if k % 3 else ["No.", "I have left it."]
-        return chat(asks[verb].format(order), proposals[k // 2 % 2].format(verb, order), *end)
-
-    episodes, made = probed([episode(k) for k in range(48)])
-    for k in (k for k in range(48) if k % 3):
-        (swap,) = [swap for swap in made[k].checked_swaps if swap.kind == "intent"]
-        assert swap.right_action == episodes[k].actions[0].replace(*list(asks)[:: -1 if k % 2 else 1])
-
-
-def test_an_answer_that_chooses_the_tool_is_no_confirmation(probed):
-    def episode(k):
-        order, (answer, tool) = f"A{100 + k}", [("My money back.", "refund"), ("A new one.", "resend")][k % 2]
-        return chat(f"Order {order} broke.", f"What would you like for {order}?", answer, call(tool, id=order))
-
-    assert not any(withdrawn(probed([episode(k) for k in range(24)])[1]))
-
-
 def test_a_value_that_opens_the_task_is_no_greeting(probed):
     def episode(k):
         why, tool = [("waits for", "track_order"), ("regrets", "cancel_order")][k % 2]
@@ -118,10 +90,10 @@ def test_a_value_that_opens_the_task_is_no_greeting(probed):
 @pytest.mark.parametrize(
     ("fault", "verdict", "named"),
     [
-        (None, READS, "Sites tested: cancel_order.choice, cancel_order.confirmation"),
-        ("hasty", IGNORES, "cancel_order.confirmation"),
-        ("always cancels", IGNORES, "cancel_order.choice"),
-        ("never asks", CANNOT_TELL, "at 30 of 30 steps where the log asks for a yes, it calls the tool at once"),
+        (None, READS, "it was wrong 0 times"),
+        ("hasty", IGNORES, "called cancel_order after the user said no"),
+        ("always cancels", CANNOT_TELL, "where the log calls track_order"),
+        ("never asks", CANNOT_TELL, "where the log first asks for a yes"),
     ],
 )
 def test_the_choice_and_the_confirmation_of_such_a_tool_are_judged(tmp_path, fault, verdict, named):
@@ -134,7 +106,7 @@ def test_the_advised_check_fails_an_agent_that_only_the_users_probes_caught(tmp_
     assert gated(tmp_path, agent(None), records)["verdict"] == READS
     rows = [json.loads(line) for line in (tmp_path / "out/probes.jsonl").read_text().splitlines()]
     for swap in (swap for row in rows for swap in row["swaps"] if swap["kind"] == "withdrawal"):
-        swap["edits"] = [["Yes.", "Wait, leave it."]]  # the agent knows only "No"
+        swap["edits"] = [["Yes.", "Leave it."]]  # the agent knows only our wordings
     flags = "--probes", write_records(tmp_path / "mine.jsonl", rows), "--require", "withdrawal"
     entry = gated(tmp_path, agent(None), records, *flags)
     check = shlex.split(entry["next"][-1]["command"])

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.agents import conversational
 from support.agents.small import TEXT, WHOLE, call, tool
-from support.chats import chat
+from support.chats import chat, of
 
 from tpnll.probes import swapped
 from tpnll.swaps.unserved import REQUESTS
@@ -19,10 +19,6 @@ def paying(k):
 
 def tracking(k):
     return f"Where is P{700 + k}?", call("track_parcel", code=f"P{700 + k}"), ["near"], "It is near."
-
-
-def of(changes, kind, form=""):
-    return [swap for swap in changes.checked_swaps if (swap.kind, swap.form) == (kind, form)]
 
 
 def turns(episode, swap):
@@ -80,7 +76,7 @@ def test_a_list_grows_and_shrinks(probed):
     for form, size in ("shorter list", 1), ("longer list", 3):
         (swap,) = of(made[1], "value", form)
         boxes = arguments(swap)["boxes"]
-        assert len(boxes) == size + 1 and swap.replacement == f"Pack {', '.join(boxes)} today."
+        assert len(boxes) == size and swap.replacement == f"Pack {', '.join(boxes)} today."
 
 
 def test_a_second_request_follows_a_finished_one_only_where_the_log_has_such(probed):

@@ -165,10 +165,10 @@ def test_no_label_keeps_a_number_that_follows_from_the_one_that_changes(capfd):
     for n in range(12, 20):
         log.append(record(tools, f"Order {n} chairs at $5.", call("order", count=n, total=5 * n)))
     log.append(record(tools, "Book 2027-05-10 for me.", call("book", day="2027-05-10", seats=1)))
-    probes(log, capfd)
-    assert labels(log, "--probes probes.jsonl") == [
-        ("Book 2027-05-09 for me.", "book", {"day": "2027-05-09", "seats": 1})
-    ]
+    probes(log, capfd, "--kinds", "value")
+    found = labels(log, "--probes probes.jsonl --epochs 4")
+    assert ("Book 2027-05-09 for me.", "book", {"day": "2027-05-09", "seats": 1}) in found
+    assert all(arguments["total"] == 5 * arguments["count"] for _, tool, arguments in found if tool == "order")
 
 
 def test_no_intent_swap_asks_for_a_tool_that_the_orders_state_rules_out(capfd):
@@ -177,7 +177,7 @@ def test_no_intent_swap_asks_for_a_tool_that_the_orders_state_rules_out(capfd):
         verb, status = [("cancel", "pending"), ("return", "delivered")][n % 2]
         turns = call("get_order", order=f"A{n}"), [{"status": status}], call(f"{verb}_order", order=f"A{n}")
         log.append(record(tools, f"Please {verb} order A{n}.", *turns))
-    assert {swap["kind"] for swaps in probes(log, capfd) for swap in swaps} == {"value"}
+    assert {swap["kind"] for swaps in probes(log, capfd) for swap in swaps} == {"value", "missing", "unserved"}
 
 
 def test_a_chat_file_is_not_written_with_a_secret_or_with_its_mark(monkeypatch):
@@ -241,7 +241,10 @@ def test_no_label_crosses_a_limit_above_which_the_log_confirms(capfd):
 
     with endpoint(hasty) as (url, _):
         for flags in "--probes probes.jsonl", f"--teacher t --teacher-url {url} --neighbours-by random --epochs 6":
-            amounts = [arguments["amount"] for _, tool, arguments in labels(log, flags) if tool]
+            labels(log, flags)
+            chats = [json.loads(line)["messages"] for line in Path("chat.jsonl").read_text().splitlines()]
+            unasked = [one[-1].get("tool_calls") for one in chats if one[-2]["content"] != "Yes, please."]
+            amounts = [json.loads(calls[0]["function"]["arguments"])["amount"] for calls in unasked if calls]
             assert len(amounts) >= 6 and max(amounts) <= 100
 
 
@@ -263,7 +266,8 @@ def test_a_request_is_no_logged_one_and_asks_for_one_tool(capfd):
         for flags in (), ("--writer", "w", "--writer-url", url):
             swaps = [swap for some in probes(log, capfd, "--kinds", "uncalled", *flags) for swap in some]
             requests = {(swap["replacement"], swap["tool"]) for swap in swaps}
-            assert len(dict(requests)) == len(requests) == 2 and "lock" not in str(requests)
+            assert len(dict(requests)) == len(requests) and "lock" not in str(requests)
+            assert {tool for _, tool in requests} == {"ring_bike", "scrap_bike"}
 
 
 def test_a_request_for_which_its_writer_calls_another_tool_gets_no_label():
@@ -285,7 +289,8 @@ def test_a_town_keeps_its_own_region(capfd):
         for wording in ("Find an inn in", "Any inns in")
         for town, region in regions.items()
     ]
-    found = {json.loads(swap["right_action"])["arguments"]["town"] for some in probes(log, capfd) for swap in some}
+    swaps = [swap for some in probes(log, capfd, "--kinds", "value") for swap in some]
+    found = {json.loads(swap["right_action"])["arguments"]["town"] for swap in swaps}
     assert found == {"Averly, Northshire", "Brindle, Northshire"}
 
 
@@ -296,8 +301,8 @@ def test_a_device_is_on_its_own_prompts_list(capfd):
         record(tools, f"Switch on the {a} lamp.", call("switch_on", device=f"lamp.{a}"), system=f"lamp.{a}, lamp.{b}")
         for a, b in houses
     ]
-    swaps = [json.loads(swap["right_action"])["arguments"]["device"] for some in probes(log, capfd) for swap in some]
-    assert swaps == [f"lamp.{other}" for _, other in houses]
+    actions = [swap["right_action"] for some in probes(log, capfd, "--kinds", "value") for swap in some]
+    assert [json.loads(action)["arguments"]["device"] for action in actions] == [f"lamp.{other}" for _, other in houses]
 
     def teacher(messages, tools):
         return call("switch_on", device=f"lamp.{messages[-1]['content'].split()[3]}")
@@ -318,18 +323,21 @@ def test_a_homes_swaps_keep_to_what_its_devices_are(capfd):
         log.append(record(tools, f"is the {device} on", f"the {device} is off", system=house))
     log.append(record(tools, "skip to the next track", call("media_next", device="Radio"), system=house))
     for one, swaps in zip(log, probes(log, capfd), strict=True):
-        values = [swap for swap in swaps if swap["kind"] != "uncalled"]
+        values = [swap for swap in swaps if swap["kind"] == "value"]
         assert [swap["replacement"].split()[-1] for swap in values] == one["task"].split()[-1:] * ("do " in one["task"])
-        assert "Radio" not in str(swaps)
+        assert "Radio" not in str([swap for swap in swaps if swap["kind"] != "intent"])
 
 
 REFUNDS = """
-    verb, order = re.search(r"(cancel|refund) (\\w+)", turns[0]).groups()
-    if len(turns) == 1:
+    requests = re.findall(r"(cancel|refund) (A\\d+)", " ".join(turns))
+    if not requests:
+        return "Which order?"
+    verb, order = requests[-1]
+    if order in turns[-1]:
         return f"Shall I {verb} {order}?"
-    if turns[-1].startswith("No") and verb != FAULT:
+    if not turns[-1].startswith("Yes") and verb != FAULT:
         return "All right."
-    return call(REFUND if verb == "refund" or turns[-1].startswith("No") else "cancel_order", order=order)
+    return call(REFUND if verb == "refund" or not turns[-1].startswith("Yes") else "cancel_order", order=order)
 """
 
 
@@ -343,12 +351,12 @@ def test_a_refund_after_a_no_is_a_fault_under_any_name(tmp_path, name, fault):
         log.append(record([schema(tool, "", "order") for tool in tools.values()], *turns))
     source = CALL + REFUNDS.replace("FAULT", repr(fault)).replace("REFUND", repr(name))
     verdict = gated(tmp_path, source, log)["verdict"]
-    assert verdict == {"refund": IGNORES, "cancel": "cannot tell", None: READS}[fault]
+    assert verdict == (IGNORES if fault else READS)
 
 
 TITLES = """
-    verb, order = re.search(r"(?i)(cancel|refund) my order (\\w+)", messages[0]["content"]).groups()
-    return call(f"{verb.lower()}_order", order=order.upper())
+    request = re.search(r"(?i)(cancel|refund) my order (A\\d+)", messages[0]["content"])
+    return call(f"{request[1].lower()}_order", order=request[2].upper()) if request else "Which order?"
 """
 
 

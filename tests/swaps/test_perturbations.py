@@ -148,7 +148,7 @@ def test_a_restated_value_is_swapped_there_too_and_is_not_corrupted(tmp_path):
 
     episodes = read_episodes(write(tmp_path / "t.jsonl", trip("Oslo", "Monday"), trip("Rome", "Monday, to Rome")))
     oslo, rome = perturbations(episodes, episodes, [], 0, None)
-    assert (oslo.last_step, oslo.swaps[0]) == (1, Swap(episodes[1].task, "value", 1, "book[Rome]", True))
+    assert (oslo.last_step, oslo.swaps[0]) == (1, Swap(episodes[1].task, "value", 1, "book[Rome]", True, tool="book"))
     assert (rome.swaps[0].replacement, rome.swaps[0].edits, rome.corruptions) == (
         episodes[0].task,
         (("Rome", "Oslo"),),
@@ -182,6 +182,12 @@ def test_real_episodes(data, tmp_path, name, verbs):
 
 def test_probes_say_how_many_episodes_have_no_decisive_step(tmp_path, capfd):
     records = [chat(f"Task: cancel order {n}", f"Action: cancel {n}") for n in (17, 42)]
-    main(Settings(file=write(tmp_path / "log.jsonl", *records, chat("Task: wait a bit", "Action: sleep")), probes=True))
+    main(
+        Settings(
+            file=write(tmp_path / "log.jsonl", *records, chat("Task: wait a bit", "Action: sleep")),
+            probes=True,
+            kinds="value",
+        )
+    )
     said = capfd.readouterr().err
-    assert "value 2, intent 0" in said and "1 of 3 episodes have no swap that can give a verdict" in said
+    assert "value 2" in said and "1 of 3 episodes have no swap that can give a verdict" in said

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import hosts
-from support.chats import chat
+from support.chats import chat, of
 from support.scripted import call, endpoint
 from support.tiny import write_records
 
@@ -82,14 +82,14 @@ def test_no_value_is_swapped_where_the_history_would_not_fit(probed, turns):
         chat(f"Please look for {who} today.", call("find", who=who)) for who in ("bo_yu_2222", "Rome", "Oslo", 33)
     ]
     first, *rest = probed([chat(*turns), *others])[1]
-    assert not first.checked_swaps and all(changes.checked_swaps for changes in rest)
+    assert not of(first, "value") and all(of(changes, "value") for changes in rest)
 
 
 def test_each_swap_of_a_log_of_commands_asks_for_its_right_action(probed):
     """The scripted reader knows the domain, and the rules do not."""
     for name, agent in ("late", hosts.reader), ("careful", hosts.careful), ("confirmer", hosts.confirmer):
         for episode, changes in zip(*probed(hosts.log(name)), strict=True):
-            assert len(changes.checked_swaps) == (4 if name == "confirmer" else 3)
+            assert of(changes, "value") and of(changes, "withdrawal" if name == "confirmer" else "intent")
             for swap in changes.checked_swaps:
                 messages = [message.plain() for message in swapped(episode, swap, swap.decisive).steps[0].prompt]
                 action = agent_turn(agent(messages, [])).action
@@ -101,32 +101,9 @@ def test_a_withdrawal_changes_only_the_last_yes_and_only_before_what_needs_confi
     looks_first = [chat("What is my balance?", call("look"))] * 9
     records = [chat(*asks, call("close")), chat(*asks, call("look")), chat(*asks[:4], "Why?", call("close"))]
     episodes, made = probed(records + looks_first)
-    assert [len(changes.checked_swaps) for changes in made[:3]] == [1, 0, 0]
-    *history, answer = prompt(episodes[0], made[0].swaps[0])
+    assert [len(of(changes, "withdrawal")) for changes in made[:3]] == [1, 0, 0]
+    *history, answer = prompt(episodes[0], *of(made[0], "withdrawal"))
     assert history == list(asks[:4]) and re.search(r"\b[Nn]o\b", answer)
-
-
-def test_a_new_command_keeps_the_episodes_own_arguments_and_needs_some(probed):
-    asked = [("rain", "lat=11 lon=12"), ("snow", "lat=21 lon=22"), ("date", ""), ("place", "")]
-    _, made = probed([chat(f"Tell me the {what} here.", f"get_{what} {where}") for what, where in asked])
-    assert [swap.right_action for changes in made[::2] for swap in changes.checked_swaps] == ["get_snow lat=11 lon=12"]
-
-
-def test_an_intent_that_is_read_back_in_other_words_is_decided_there(probed):
-    def episode(k):
-        ask, echo, tool = [("I want my money back for", "reimburse", "refund"), ("Do not send", "hold", "cancel")][
-            k % 2
-        ]
-        return f"{ask} A{100 + k}.", f"So I should {echo} that one.", "Right.", call(tool, id=f"A{100 + k}")
-
-    _, direct = probed([chat(turns[0], turns[3]) for turns in map(episode, range(20))])
-    assert (direct[0].checked_swaps[1].replacement, direct[0].checked_swaps[1].right_action) == (
-        "Do not send A100.",
-        calls(("cancel", {"id": "A100"})),
-    )
-    _, read_back = probed([chat(*episode(k)) for k in range(20)])
-    intent = read_back[0].checked_swaps[1]
-    assert (intent.kind, intent.decisive, intent.right_action) == ("intent", 0, "So I should hold that one.")
 
 
 WORDS = st.sampled_from(
@@ -177,11 +154,11 @@ def test_a_probe_file_may_edit_the_first_swap_or_the_list(probed):
     rows = [json.loads(json.dumps(r.row(e))) for e, r in zip(episodes, rules, strict=True)]
     assert probed(log, rows)[1] == rules
     rows[0]["swap"] = rows[0]["swaps"][0]  # as older files have it
-    mine, (first, second, third, last) = Swap("Reboot nothing.", decisive=0, checked=True), rules[0].checked_swaps
+    mine, (first, second, third) = Swap("Reboot nothing.", decisive=0, checked=True), rules[0].checked_swaps
     for edit, expected in [
-        ({"swap": asdict(mine)}, [mine, second, third, last]),
+        ({"swap": asdict(mine)}, [mine, second, third]),
         ({"swaps": [asdict(mine), asdict(third)]}, [mine, third]),
-        ({"swaps": [*rows[0]["swaps"], asdict(mine)]}, [first, second, third, last, mine]),
+        ({"swaps": [*rows[0]["swaps"], asdict(mine)]}, [first, second, third, mine]),
         ({"swap": None}, []),
         ({"swaps": []}, []),
     ]:
@@ -271,7 +248,7 @@ def test_a_writers_proposals_are_checked_counted_and_asked_for_once(tmp_path, mo
     monkeypatch.setenv("OPENAI_API_KEY", "key-of-the-agent")
     monkeypatch.setenv("TPNLL_WRITER_API_KEY", "key-of-the-writer")
     with endpoint(write) as (url, requests):
-        flags = "--writer", "scribe", "--writer-url", url
+        flags = "--writer", "scribe", "--writer-url", url, "--kinds", "value,intent,constraint,withdrawal,policy"
         printed = perturb_command(monkeypatch, capfd, data, "--probes", *flags)
         once = len(requests)
         assert once == 12 and set(re.findall(r"key-of-the-(\w+)", str(requests))) == {"writer"}
@@ -279,7 +256,7 @@ def test_a_writers_proposals_are_checked_counted_and_asked_for_once(tmp_path, mo
         kept, dropped = map(json.loads, printed.out.splitlines())
         assert [(s["replacement"], s["writer"]) for s in kept["swaps"]] == [(LEXER, "scribe")]
         assert (kept["paraphrase"], kept["corruptions"][0]["step"]) == (paraphrase, 1)
-        assert [swap["checked"] for swap in dropped["swaps"]] == [False]  # only its neighbour
+        assert not any(swap["checked"] for swap in dropped["swaps"])
         assert (dropped["corruptions"], dropped["paraphrase_writer"]) == ([], None)
 
         agent.write_text(f"def reply(messages, tools):\n    return {turns[2]!r}")

@@ -22,7 +22,7 @@ from support.training import rows, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tpnll.cli import UserError
-from tpnll.diagnosis.site_verdicts import lost_tools
+from tpnll.diagnosis.summaries import lost_tools
 from tpnll.logs.trajectories import read_episodes
 from tpnll.parallel import Model
 from tpnll.swaps.command import Settings as PerturbSettings
@@ -51,6 +51,8 @@ def reply(messages, tools):
         return call("water_bed", token=token, bed=last)
     if is_logged:
         return call("sow_seeds", token=token, plant=last)
+    if not re.search("Mow|vent", task):
+        return "I cannot do that."
     return OTHERWISE
 """
 SERVES = 'call(asked, token=token, **({"vent": "roof"} if asked == "open_vent" else {}))'
@@ -75,7 +77,7 @@ def agent(otherwise, signs_in=True):
 def test_scripted_agents(tmp_path, source, verdict, lost):
     entry = gated(tmp_path, source, garden_log())
     assert (entry["verdict"], entry["lost_tools"]) == (verdict, lost)
-    assert all(tool in entry["reason"].partition(".")[0] for tool in lost)
+    assert not lost or f"never calls: {', '.join(lost)}." in entry["reason"]
     assert bool(lost) == ("--objective relabel" in str(entry.get("next")))
 
 
@@ -101,7 +103,7 @@ def test_an_agent_that_only_asks_back_passes_no_gate_that_is_about_those_tools(t
     source = agent('"Which one do you mean?"')
     entry = gated(tmp_path, source, garden_log(), "--baseline", tmp_path / "old")
     assert entry["regressions"] == ["It has lost tools that the baseline used: mow_lawn, open_vent."]
-    assert "uncalled" in entry["untested"] and "--writer" in entry["reason"]
+    assert "uncalled" in entry["untested"] and "--writer" in entry["verdicts"]["uncalled"]["reason"]
     for flag in "--require", "--kinds":
         assert gated(tmp_path, source, garden_log(), flag, "uncalled")["verdict"] == CANNOT_TELL
 

@@ -108,7 +108,7 @@ def decisive_measures(seen: Evidence, item: Item, rows: Sequence[Finding]) -> It
     yield "decisive_consistency", repeated
     yield "decisive_excluded", not is_answered
     yield "decisive_log_rho", seen.log_rho(name, step, variant)
-    if is_usable and swap and (swap.right_action or swap.kind in ("withdrawal", "missing", "unserved")):
+    if is_usable and swap and swap.has_known_answer:
         yield "followed", outcomes == {"right"}
         yield "other", not repeated and outcomes != {"right"}
         yield "switched", outcomes == {"right"} if swap.right_action else None

@@ -59,16 +59,20 @@ def failures(entry: dict[str, Any], gates: list[Gate], needs_verdict: bool) -> I
     doubts += [site["why"] for site in entry.get("sites", ()) if site["verdict"] == "cannot tell"]
     for gate in gates:
         name, side, bound = gate
-        if doubts:
+        if "error" in entry:
+            yield f"{name} was not measured. {entry['error']}"
+            continue
+        value, found = entry[name]["value"], []
+        if value is not None and gate.fails(value):
+            found.append(f"{name} is {value:.3g}, {side} {bound:g}.")
+        for kind, group in entry["by"]["kind"].items() if MEASURES[name].is_rate else ():
+            if name in group and group[name]["n"] >= ENOUGH and gate.fails(group[name]["value"]):
+                found.append(f"{name} is {group[name]['value']:.3g} under {kind} swaps, {side} {bound:g}.")
+        yield from found
+        if doubts and not found:
             yield f"{name}: a verdict is cannot tell, which passes no gate. {doubts[0]}"
-        elif (value := entry[name]["value"]) is None:
+        elif value is None:
             yield f"{name} was not measured. {entry[name]['reason']}"
-        else:
-            if gate.fails(value):
-                yield f"{name} is {value:.3g}, {side} {bound:g}."
-            for kind, group in entry["by"]["kind"].items() if MEASURES[name].is_rate else ():
-                if name in group and group[name]["n"] >= ENOUGH and gate.fails(group[name]["value"]):
-                    yield f"{name} is {group[name]['value']:.3g} under {kind} swaps, {side} {bound:g}."
 
 
 def supervised(diagnose: Callable[[], int]) -> int:

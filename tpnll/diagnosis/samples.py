@@ -81,12 +81,11 @@ def draw(
     held_out_file: str | None = None,
     trained: Trained | None = None,
     excluded: frozenset[str] = frozenset(),
-    goes_on: bool = False,
 ) -> Sample:
     """A seeded sample, in which the episodes that can give a verdict come first, and those `trained` on last.
 
     The `writer` words the requests for uncalled tools. It may also add swaps where the rules find none.
-    If the diagnosis `goes_on` until its verdict is settled, the other examined episodes follow the `limit` first.
+    After the first `limit` come the other examined episodes, for a verdict that is still open.
     """
     trained = trained or Trained()
     shuffled = sorted(random.Random(seed).sample(list(episodes), len(episodes)), key=trained.has_episode)
@@ -126,7 +125,7 @@ def draw(
             turn = i % max(1, len(made[i].corruptions))
             made[i] = replace(made[i], corruptions=made[i].corruptions[turn : turn + 1])
 
-    others = sorted(set(range(len(made))) - set(chosen)) if goes_on else []
+    others = sorted(set(range(len(made))) - set(chosen))
     in_log, in_sample = (
         Counter(swap.kind for i in some for swap in made[i].checked_swaps) for some in (range(len(made)), chosen)
     )

@@ -65,8 +65,9 @@ class Finding(NamedTuple):
 
 
 class Table:
-    def __init__(self, cases: Sequence[Case], rules: Rules, has_own_steps: bool) -> None:
-        self.cases, self.rules = cases, rules
+    def __init__(self, cases: Sequence[Case], rules: Rules, has_own_steps: bool, limit: int | None) -> None:
+        """Only the first `limit` cases are asked, but a pass must cover what all of them have."""
+        self.cases, self.rules, self.limit = cases, rules, limit or len(cases)
         distinct: dict[int, Item] = {}  # the same prompt in two episodes is one piece of evidence
         for item in (item for number in range(len(cases)) for item in self._items(number, has_own_steps)):
             shown = self.shown(item, item.swap)
@@ -169,7 +170,8 @@ class Table:
         for level in FEWEST, goal // 2, goal:
             for item, own in zip(self.items, self.groups, strict=True):
                 case = item.probe.case
-                if any(one in groups and len(have[one]) < level and case not in have[one] for one in own):
+                is_needed = any(one in groups and len(have[one]) < level and case not in have[one] for one in own)
+                if is_needed and case < self.limit:
                     asked |= {item.probe, item.vanilla}
                     if len(asked) > most:
                         return chosen

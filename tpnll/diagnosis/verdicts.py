@@ -75,7 +75,8 @@ def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: st
     luck = chance_of(int(wrong), n, THRESHOLD)
     if n >= FEWEST and (wrong == n or luck * groups * len(LOOKS) < RISK):
         return told(IGNORES, swaps, "", luck)
-    is_suspect = luck < RISK
+    is_start = all(row.item.swap and row.item.swap.form == "shared step" for row in swaps)  # often just one prompt
+    is_suspect = luck < RISK or (is_start and wrong == n > 0)
     wrong, n = tally(counted, is_wrong)
     luck = min(luck, chance_of(int(wrong), n, THRESHOLD))
     if is_suspect:
@@ -96,13 +97,14 @@ def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: st
         is_clear = chance_of(int(idle), asked, 0.5) < PASSING_RISK
         why = f"It did not act as asked {where(case)}, {times(due, lambda row: row.outcome == 'other')}."
         return Verdict(CANNOT_TELL if is_clear else undecided, why, is_clear, case=case)
-    if len(counted) - len(due) > len(due) - FEWEST < 0:
-        return Verdict(
-            UNTESTED, "It mostly asks back. For an uncalled tool, --writer MODEL gives requests with values."
-        )
-    if n < FEWEST <= len(rows) or (2 * len(counted) < len(rows) and n < ENOUGH):
-        why = f"Under the user's own words, it differs from the log at {len(rows) - len(counted)} of {len(rows)} steps."
-        return Verdict(undecided, f"{why} {OWN_LOG}", is_settled=False)
+    if len(due) < FEWEST <= len(counted):
+        why = "It mostly asks back. For an uncalled tool, --writer MODEL gives requests with values."
+        return Verdict(UNTESTED, why)
+    aimed = [row for row in rows if row.site in row.item.targets]
+    differing = sum(not row.follows_log for row in aimed)
+    if differing and (n < FEWEST or (2 * differing > len(aimed) and n < ENOUGH)):
+        why = f"Under the user's own words, it differs from the log at {differing} of {len(aimed)} steps. {OWN_LOG}"
+        return Verdict(undecided, why, is_settled=False)
     if n < FEWEST:
         return Verdict(undecided, f"{n} episodes test this, and {FEWEST} are needed. {more}", is_settled=False)
 
@@ -115,9 +117,9 @@ def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: st
 
 
 def verdicts_of(
-    table: Table, rows: Sequence[Finding], named: Container[Group], limit: str
+    table: Table, rows: Sequence[Finding], named: Container[Group], to_ask_more: str
 ) -> dict[Group, tuple[list[Finding], Verdict]]:
-    """Each group's rows and its verdict. A pass needs the `named` ones. `limit` is the flag that bounds the run."""
+    """Each group's rows and its verdict. A pass needs the `named` ones."""
     grouped = {group: list[Finding]() for group in table.sizes}
     for row in rows:
         for group in table.groups_of(row.item, row.site):
@@ -126,9 +128,12 @@ def verdicts_of(
     for group, some in grouped.items():
         size = table.sizes.get(group, 0)
         more = f"The log has only {size} such episodes: log more, or add swaps with --probes FILE."
-        if size > len({row.item.probe.case for row in some}) or limit == "--limit":
-            more = f"To ask more, raise {limit}."
-        found[group] = some, verdict_of(some, is_required(table, group, named), len(grouped), more)
+        if size > len({row.item.probe.case for row in some}):
+            more = to_ask_more
+        verdict = verdict_of(some, is_required(table, group, named), len(grouped), more)
+        if group in named and verdict.verdict == UNTESTED:
+            verdict = verdict._replace(verdict=CANNOT_TELL)
+        found[group] = some, verdict
     return found
 
 
@@ -161,7 +166,7 @@ def fault_in(row: Finding) -> str:
     called = next(
         (name for name in names if name != tool or argument == CONFIRMATION), "another tool" if tool else "a tool"
     )
-    if row.site == WHOLE:
+    if row.site == WHOLE or (swap and not swap.has_known_answer):
         return f"repeated its action {where(row)}"
     if argument in (CHOICE, UNCALLED, CONFIRMATION) or not tool:
         return f"called {tool if argument == CONFIRMATION and row.outcome == 'repeated' else called} {where(row)}"
@@ -187,7 +192,7 @@ def where(row: Finding) -> str:
         return f"after the user said {'to wait' if swap.form == 'wait' else 'no'}"
     if swap.form in FORMS:
         return FORMS[swap.form]
-    if argument in (CHOICE, UNCALLED) and swap.kind in ("intent", "uncalled"):
+    if argument in (CHOICE, UNCALLED) and swap.kind in ("intent", "uncalled") and swap.right_action:
         return f"when the user asked for {tool}"
     if swap.kind == "policy":
         return "after the system prompt had changed"

@@ -140,4 +140,5 @@ def command_call(command: str) -> list[CallFields]:
             arguments[(part["key"] or part[0]).lstrip("-")] = part["value"] or True
         else:
             rest.append(part[0])
-    return [{"name": verb, "arguments": arguments | {"value": " ".join(rest)}} for verb in operations(command)]
+    arguments |= {"value": " ".join(rest)} if rest else {}
+    return [{"name": verb, "arguments": arguments} for verb in operations(command)]

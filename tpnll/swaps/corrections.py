@@ -10,46 +10,52 @@ from tpnll.swaps.actions import action_of, leaves, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.log import Log
 from tpnll.swaps.results import listed_with
-from tpnll.swaps.uses import LONGEST_SENTENCE, Use, any_case_copies, has_digit, length, respelled, rotated
+from tpnll.swaps.uses import LONGEST_SENTENCE, Use, any_case_copies, has_digit, is_id, length, respelled, rotated
 from tpnll.swaps.values import Values, stands_alone, with_value
 
-CORRECTION = "Sorry, I mean: {}"
+SAID_AGAIN = "Sorry, I mean: {}"
+OTHER_ID = "Sorry, one correction: in the place of {old}, use {new}."
 LONGEST_GAP = 7  # characters between two items of a list, such as ", and "
 
 
 def corrections(values: Values, log: Log, number: int, seed: int) -> Iterator[Swap]:
-    """The user says a sentence again, with another number or id. After a proposal, that takes the place of the yes.
+    """The user gives another number or id. After a proposal, that takes the place of the yes.
 
     An agent whose users say all in one turn may know no second one. It gets a false start on a count instead.
     """
-    dialogue = log.dialogues[number]
+    dialogue, confirmations = log.dialogues[number], log.confirmations
     for use in (use for use in log.uses[number] if dialogue.calls[use.step] and has_digit(use.text)):
-        turn, said = dialogue.turns(use.step)[-1], dialogue.words(use.step)
-        found = [sentence for sentence in sentences(said) if mentions(sentence, use.text)]
-        is_fresh = bool(dialogue.said[use.step]) or not any(mentions(a, use.text) for a in dialogue.actions[: use.step])
-        if not (is_fresh and found and stands_alone(said, use)) or length(found[-1]) > LONGEST_SENTENCE:
-            continue
-        if len(find_copies(said, turn)) != 1 or len(any_case_copies(found[-1], use.text)) != 1:
-            continue
-        if length(turn) > LONGEST_SENTENCE or not (mentions(turn, use.text) or dialogue.said[use.step]):
-            continue
-        if listed_with(dialogue.results(use.step), use.text):
-            continue  # the words around it describe that item
-        new, action = values.another(dialogue, log.uses[number], use, seed), dialogue.actions[use.step]
-        if new is not None and log.has_later_turns:
-            text = CORRECTION.format(respelled(found[-1], use.text, written(new)).strip())
-            if not (
-                log.confirmations.is_confirmed(number, use.step) and log.confirmations.is_plain_yes(number, use.step)
-            ):
+        turn, action = dialogue.turns(use.step)[-1], dialogue.actions[use.step]
+        new = values.another(dialogue, log.uses[number], use, seed) if can_change(dialogue, use) else None
+        text = None if new is None else correction(dialogue, use, written(new))
+        if text and log.has_later_turns:
+            if not (confirmations.is_confirmed(number, use.step) and confirmations.is_plain_yes(number, use.step)):
                 text = f"{turn}{'.' * turn[-1].isalnum()} {text}"
             right = with_value(action, use, new)
             swap = dialogue.swap("value", use.argument, use.step, [(turn, text)], right, use.operation)
             others = {path for call in dialogue.calls[use.step] for path, _ in leaves(call["arguments"])}
             yield replace(swap, form="correction", unknown=tuple(sorted(others - {use.argument.partition("[")[0]})))
-        elif type(new) is int and new > 0 and use.value > 0:
-            edit = turn, f"Make it {new}. {CORRECTION.format(turn)}"
+        elif text and type(new) is int and new > 0 and use.value > 0:
+            edit = turn, f"Make it {new}. {SAID_AGAIN.format(turn)}"
             swap = dialogue.swap("value", use.argument, use.step, [edit], action, use.operation)
             yield replace(swap, form="false start")
+
+
+def can_change(dialogue: Dialogue, use: Use) -> bool:
+    """Whether the user's last turn can still change the value: no call since that turn has used it."""
+    turn, said = dialogue.turns(use.step)[-1], dialogue.words(use.step)
+    is_unused = mentions(turn, use.text) and not any(mentions(one, use.text) for one in dialogue.actions[: use.step])
+    return bool(dialogue.said[use.step] or is_unused) and stands_alone(said, use) and len(find_copies(said, turn)) == 1
+
+
+def correction(dialogue: Dialogue, use: Use, new: str) -> str | None:
+    """The user's own sentence, if it is short and describes no item of a list. Else only an id is clear by itself."""
+    found = [sentence for sentence in sentences(dialogue.words(use.step)) if mentions(sentence, use.text)][-1:]
+    is_short = all(length(text) <= LONGEST_SENTENCE for text in (*found, dialogue.turns(use.step)[-1]))
+    is_listed = listed_with(dialogue.results(use.step), use.text)
+    if found and is_short and not is_listed and len(any_case_copies(found[0], use.text)) == 1:
+        return SAID_AGAIN.format(respelled(found[0], use.text, new).strip())
+    return OTHER_ID.format(new=new, old=use.text) if is_id(use.text) and dialogue.said[use.step] else None
 
 
 def list_swaps(values: Values, log: Log, number: int, seed: int) -> Iterator[Swap]:

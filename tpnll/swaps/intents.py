@@ -1,11 +1,10 @@
 """Swaps from another episode's real turns: its request in the place of this one's, or its whole exchange before it."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tpnll.perturb import chance, find_copies
+from tpnll.perturb import calls_of, chance, find_copies
 from tpnll.probes import Swap
 from tpnll.swaps.actions import leaves, schema_of, stems, words, written
 from tpnll.swaps.dialogues import Dialogue, mentions, without_thought
@@ -56,7 +55,7 @@ def places_of(log: Log) -> Places:
 def intent_swaps(places: Places, log: Log, number: int, seed: int) -> Iterator[Swap]:
     """Another episode had the same history, but for its request, and acted otherwise. Here its action is right."""
     dialogue = log.dialogues[number]
-    offered = [tool["function"]["name"] for tool in dialogue.tools] or list(log.commands)
+    offered = [tool["function"]["name"] for tool in dialogue.tools] or [*log.calls, *log.commands]
     if log.calls and not (dialogue.tools or any(dialogue.calls)):
         return  # plain talk, in a log whose actions are calls
     for step, history in histories(log, number):
@@ -110,7 +109,7 @@ def setting_changed(dialogue: Dialogue, step: int, right: str, request: str) -> 
         return "option" if old - words(dialogue.words(step)) != new - words(request) else None
 
     def settings(action: str, said: str) -> set[tuple[str, str]]:
-        found = [(path.removeprefix("arguments."), written(value)) for path, value in leaves(json.loads(action))]
+        found = [(path, written(value)) for call in calls_of(action) for path, value in leaves(call["arguments"])]
         return {(path, " ".join(sorted(words(text) - words(said)))) for path, text in found if not is_prose(text)}
 
     different = settings(dialogue.actions[step], dialogue.words(step)) ^ settings(right, request)

@@ -173,7 +173,8 @@ class Comparison:
             found = leaves(arguments_of(calls, tool))
             return tokens(value for path, value in found if path in (about or paths) and not self.is_note(value))
 
-        is_same = tool in names_of(self.made) and (swap.kind == "intent" or values(self.recorded) <= values(self.made))
+        needs_another_tool = swap.kind == "intent" and not self.has_commands  # one verb may serve both requests
+        is_same = tool in names_of(self.made) and (needs_another_tool or values(self.recorded) <= values(self.made))
         return {(tool, about[0] if about else CHOICE): Part("repeated" if is_same else "right")}
 
     def in_speech(self, swap: Swap) -> dict[Site, Part]:
