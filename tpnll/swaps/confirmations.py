@@ -13,6 +13,7 @@ from tpnll.swaps.uses import LONGEST_VALUE, Uses, first_said, has_digit, length
 
 LEAST_SHARE, ENOUGH = 0.25, 5
 LEAST_SHARE_OF_A_LOOK_UP = 0.1
+LONGEST_YES = 8  # characters. A longer value that only the answer has is news, and no word for yes.
 NEIGHBOURS = 3  # logged values, from which we tell how the log treats another
 
 
@@ -97,6 +98,10 @@ class Confirmations:
         ):
             return False  # "Sure, my number is 12" answers a question, and so does picking one of a list
         values = [written(value) for call in dialogue.calls[step] for _, value in leaves(call["arguments"])]
+        known = "\n".join([dialogue.words(step - 1), proposal, *dialogue.results(step)])
+        given = [value for value in values if mentions(answer, value) and not mentions(known, value)]
+        if any(len(value) > LONGEST_YES for value in given):
+            return False
         names_it = any(len(value) > 2 and mentions(proposal, value) for value in values)
         is_on_topic = bool(uses or prefixes(proposal) & prefixes(dialogue.words(step - 1)))
         asks = "?" in proposal or "？" in proposal

@@ -38,11 +38,9 @@ class Dialogue:
     def __init__(self, episode: Episode) -> None:
         self.task, self.actions, self.tools = episode.task, episode.actions, episode.steps[0].tools
         self.system = "\n".join(m.content for m in episode.steps[0].prompt if m.role == "system")
-        self.steps, self.rules = (
-            episode.steps,
-            swap_text(self.system, self.task, " "),
-        )  # the system prompt less the task
-        self.setting = self.rules, tuple(tool["function"]["name"] for tool in self.tools)
+        self.steps = episode.steps
+        self.rules = swap_text(self.system, self.task, " ")  # the system prompt less the task
+        self.setting = self.rules, str(self.tools)
         self.calls = [calls_of(action) for action in self.actions]
         self.speaks = [is_spoken(step) for step in episode.steps]
         self.operations = [[] if self.speaks[i] else operations(action) for i, action in enumerate(self.actions)]

@@ -137,7 +137,8 @@ def second_requests(log: Log, number: int, seed: int) -> Iterator[Swap]:
     for other_number in rotated(log.alike[dialogue.setting], seed, MOST_TRIED):
         other = log.dialogues[other_number]
         ends = [step for step in other.ends() if other.steps[step].index < LONGEST_EXCHANGE]
-        if ends and other_number != number and not any(use.operation in log.general for use in log.uses[other_number]):
+        is_news = all(calls not in other.calls for calls in dialogue.calls if calls)
+        if ends and is_news and not any(use.operation in log.general for use in log.uses[other_number]):
             end = other.steps[ends[-1]]
             turns = [without_thought(message) for message in (*end.prompt, end.reply) if message.role != "system"]
             for i, turn in enumerate(turns):  # the two episodes may have the same ids

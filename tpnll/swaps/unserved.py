@@ -47,7 +47,7 @@ def unserved_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
     later = [step for step in later if not log.confirmations.is_confirmed(number, step)]
     for start in [0, *rotated(later, seed, 1)] if request else ():
         step, turn = start, dialogue.turns(start)[-1]
-        while is_shared(log, number, step) and step + 1 < len(dialogue.actions) and not dialogue.said[step + 1]:
+        while not start and is_shared(log, number, step) and dialogue.said[step + 1 : step + 2] == [[]]:
             step += 1
         if request and len(find_copies(dialogue.words(step), turn)) == 1:
             yield dialogue.swap("unserved", "later request" if start else "request", step, [(turn, request)], None)
