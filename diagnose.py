@@ -32,6 +32,7 @@ from tpnll.diagnosis.gates import Gates, failures, supervised
 from tpnll.diagnosis.replays import Replay
 from tpnll.diagnosis.samples import Case, Probe, Sample
 from tpnll.diagnosis.subjects import (
+    Origin,
     Subject,
     excluded_by,
     file_subjects,
@@ -115,7 +116,13 @@ class Output:
 
 @dataclass(frozen=True)
 class Settings(Probing, Swapping, Inputs, Output, Gates, Reading, Connection, Prompting):
-    pass
+    def origin(self) -> Origin:
+        return origin_of(self.models, self.data, self, self.tools, self.env)
+
+    def given(self) -> dict[str, Any]:
+        """The flags that differ from their defaults."""
+        defaults = vars(Settings())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
 
 # The probes
@@ -263,7 +270,7 @@ def subjects(settings: Settings) -> list[Subject]:
 
 def episodes_for(settings: Settings, count: int) -> tuple[list[Episode], list[str], str]:
     """The episodes, the held-out tasks, and where they come from."""
-    origin = origin_of(settings.models, settings.data, settings, settings.tools, settings.env)
+    origin = settings.origin()
     if not origin.played:
         refuse_idle(settings, ["env"], "unless the episodes are those of a GRPO run")
     episodes, held_out, name = read_origin(origin, count)
@@ -463,7 +470,8 @@ def diagnose(
                     stores.append(store)
                 page.add(entry, evidence, asked, first_rows, rows, case)
                 if entry["verdict"] == verdicts.IGNORES:
-                    entry["next"] = next_commands(subject, entry, page.failing[subject.run], out, sample, settings)
+                    failing, origin = page.failing[subject.run], settings.origin()
+                    entry["next"] = next_commands(subject, entry, failing, out, sample, origin, settings.given())
             entries.append(entry)
         page.write(entries, compare(tables, baseline), tables, sample.writer)
     for store in stores:
@@ -480,7 +488,7 @@ def main(settings: Settings) -> int:
     folders = {subject.run: Path(settings.out or subject.folder) for subject in everyone}
     out = folders[everyone[0].run] if len(folders) == 1 else Path(settings.out or "diagnosis")
     baseline = Baseline.read(settings.baseline) if settings.baseline else None
-    origin = origin_of(settings.models, settings.data, settings, settings.tools, settings.env)
+    origin = settings.origin()
     inputs = [*origin.paths, origin.tools, settings.held_out, *(path for path, _ in files_of(settings.replay))]
     outputs = [out / name for name in ("samples.jsonl", "report.json", "report.html")]
     refuse_overwriting([*outputs, out / "probes.jsonl", out / "baseline.json"], inputs)

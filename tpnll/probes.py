@@ -11,6 +11,7 @@ from tpnll.episodes import Episode, Message, Step, ToolCall, agent_turn, with_co
 from tpnll.perturb import WORD, calls_of, is_speech, substitute
 
 KINDS = "value", "intent", "constraint", "withdrawal", "policy", "uncalled", "missing", "unserved"
+NO_CALL = "withdrawal", "missing", "unserved"  # the kinds under which it is right not to make the call
 FEW = 5  # episodes. A tool is uncalled if at least so many offer it, and fewer call it.
 MARKED_UP_COMMAND = re.compile(r"```|</[\w:-]+>\s*$")
 
@@ -39,7 +40,7 @@ class Swap:
     before: tuple[Plain, ...] = ()  # another conversation, which comes first
     unknown: tuple[str, ...] = ()  # arguments whose right value may differ from that in `right_action`
 
-    # What training does with it. tpnll/swaps/labels.py fills these in.
+    # What training does with it. `narrowed` sets the steps, and `labelled` the label, in tpnll/swaps/.
     step: int | None = None  # the one step that is swapped, if not all are
     label: Plain | None = None  # the reply that relabel trains there
     label_is_open: bool = False  # that is a call with more arguments than are known, so its end is not trained
@@ -56,7 +57,7 @@ class Swap:
     @property
     def has_known_answer(self) -> bool:
         """It has a right action, or the right thing is not to call."""
-        return bool(self.right_action) or self.kind in ("withdrawal", "missing", "unserved")
+        return bool(self.right_action) or self.kind in NO_CALL
 
     @property
     def keeps_action(self) -> bool:

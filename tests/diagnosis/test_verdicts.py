@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from support import hosts
+from support.agents import small
 from support.chats import chat
 from support.gates import CANNOT_TELL, GOOD, HASTY, IGNORES, READS, SUPPORT, agent_file, diagnosed, gated
 from support.scripted import TOOLS, call, endpoint, kitchen_log, obeys, replays, travel_log
@@ -29,7 +30,7 @@ from tpnll.runs import locked
         ("careful", "careful", None),
         ("confirmer", "confirmer", None),
         ("pushy", "confirmer", "after the user said no"),
-        ("first_alarm", "careful", "the old value after the user had named another"),
+        ("first_alarm", "careful", "the old value when the user gave another value"),
         ("always_reboot", "reader", "called reboot when the user asked for drain"),
         ("loud", "reader", "quiet"),
     ],
@@ -82,6 +83,14 @@ def test_the_first_line_says_what_happened_and_a_case_follows(tmp_path, capsys):
         r"ignores its task. It called (cancel|refund)_order after the user said no, 12 times out of 12", first
     )
     assert "Yes, please." in logged and "No" in user and "order_id" in agent and "warning" not in printed.err
+
+
+def test_an_agent_that_never_asks_is_advised_no_objective_that_leaves_that_out(tmp_path):
+    source = "from support.agents.small import CASES\nreply = CASES['bad_invents_count'][0]"
+    entry = gated(tmp_path, source, small.CASES["bad_invents_count"][1](), "--kinds", "missing")
+    (step,) = entry["next"]
+    assert "without asking for" in entry["reason"] and "add such turns" in step["why"]
+    assert "--kinds missing" in step["command"]
 
 
 REPLAY = """
@@ -145,7 +154,7 @@ def small_talk(count):
         (small_talk(150) + travel_log(), "obeys", 20, None),
         (travel_log(), "obeys", 4, "raise --limit"),
         (travel_log()[:4], "obeys", 100, "The log has only 4 such episodes"),
-        (travel_log(), "lambda *_: call('log_in')", 100, "did not act as asked"),
+        (travel_log(), "lambda *_: call('log_in')", 100, "did not take the right action"),
     ],
     ids=["rare", "sample", "log", "agent"],
 )

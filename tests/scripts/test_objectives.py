@@ -410,7 +410,9 @@ def test_a_local_model_is_advised_the_margin_from_its_start_and_the_commands_run
     settings = parse(diagnose.Settings, "", shlex.split(flags))
     subject = diagnose.subjects(settings)[-1]
     sample = diagnose.sample_for(settings, None, Path("report"), Trained(), [])
-    train, check = next_commands(subject, {"verdicts": {}}, [], Path("report"), sample, settings)
+    train, check = next_commands(
+        subject, {"verdicts": {}}, [], Path("report"), sample, settings.origin(), settings.given()
+    )
     advised = parse(train_sft.Settings, "", shlex.split(train["command"])[3:])
     assert (advised.objective, advised.lam, Path(advised.model).name) == ("margin", 0.1, "my model")
     run_as_printed(train["command"])
@@ -429,7 +431,8 @@ def test_a_grpo_run_is_told_to_compare_with_plain_grpo(tmp_path):
         [],
         Path("report"),
         Sample([], 0, 0, Rules([]), (), {}),
-        settings,
+        settings.origin(),
+        settings.given(),
     )
     flags = parse(train_grpo.Settings, "", shlex.split(train["command"])[3:])
     assert (flags.model, flags.env, flags.k, flags.out) == (commands.terse, str(commands.env), 0, "run-fixed")

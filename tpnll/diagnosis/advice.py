@@ -9,49 +9,47 @@ from typing import Any
 from tpnll.agents.lineage import runs_behind
 from tpnll.cli import masked, option, public_url
 from tpnll.diagnosis.samples import Sample
-from tpnll.diagnosis.subjects import Subject, origin_of, run_of
+from tpnll.diagnosis.subjects import Origin, Subject, run_of
 from tpnll.outputs import unused
+from tpnll.probes import NO_CALL
 from tpnll.runs import read_json
+from tpnll.swaps.labels import IN_WORDS
 
 Command = dict[str, str]  # `why`, a sentence, and the `command`
+NO_OBJECTIVE = "No objective of ours teaches it to ask or decline, so add such turns to what it is tuned on."
 PROMPTING = "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
-TESTING = (
-    *(
-        "env",
-        "held_out",
-        "limit",
-        "budget",
-        "probes",
-        "kinds",
-        "require",
-        "replay",
-        "samples",
-        "keep_thoughts",
-        "ask_text",
-    ),
-    *("writer", "writer_url", "judge", "judge_url"),
+TESTING = (  # the flags that chose the probes. Without them, the check might pass an agent that still has the fault.
+    *("env", "held_out", "limit", "budget", "probes", "kinds", "require", "replay", "samples", "keep_thoughts"),
+    *("ask_text", "writer", "writer_url", "judge", "judge_url"),
 )
 
 
 def next_commands(
-    subject: Subject, entry: dict[str, Any], failing: list[dict[str, Any]], out: Path, sample: Sample, flags: Any
+    subject: Subject,
+    entry: dict[str, Any],
+    failing: list[dict[str, Any]],
+    out: Path,
+    sample: Sample,
+    origin: Origin,
+    given: dict[str, Any],
 ) -> list[Command]:
-    """`failing` are the report's failing cases, `out` is its folder, and `flags` are the diagnosis's."""
-    origin = origin_of(flags.models, flags.data, flags, flags.tools, flags.env)
-    data = {"data": origin.paths, "tools": origin.tools, "exclude": flags.exclude, **asdict(origin.reading)}
-    prompting = {name: getattr(flags, name) for name in PROMPTING}
+    """`failing` are the report's failing cases, `out` is its folder, and `given` are the diagnosis's flags."""
+    data = {"data": origin.paths, "tools": origin.tools, "exclude": given.get("exclude"), **asdict(origin.reading)}
+    prompting = {name: given.get(name) for name in PROMPTING}
     swaps = data | {"probes": out / "probes.jsonl"} | prompting
-    check = data | _same_test(flags) | {"seed": sample.seed + 1}
+    check = data | {name: given.get(name) for name in TESTING} | {"seed": sample.seed + 1}
     faults = {kind for kind, one in entry["verdicts"].items() if one["verdict"] == entry["verdict"]}
-    lacks_tools = "uncalled" in faults and faults <= {"uncalled", "unserved", "missing"}
+    lacks_tools = "uncalled" in faults and faults <= {"uncalled", *IN_WORDS}
 
-    if subject.run not in (name.rstrip("/") or name for name in flags.models):
+    if subject.run not in (name.rstrip("/") or name for name in given.get("models", ())):
         why = "Once it is tuned, check it, best on newer episodes."
         agent = {"agent": subject.run}
-        if subject.run not in flags.agent:
+        if subject.run not in given.get("agent", ()):
             why += " Give the tuned model's name, and any --header that it needs."
-            agent = {"base_url": public_url(flags.base_url), "model": subject.run}
+            agent = {"base_url": given["base_url"], "model": subject.run}
         check |= prompting | {"out": unused(out / "check")}
+        if faults and faults <= IN_WORDS:
+            return [_command(f"{NO_OBJECTIVE} {why}", "diagnose", **agent, **check)]
         train = _chat_file(data | prompting if lacks_tools else swaps, failing, out)
         return [train, _command(why, "diagnose", **agent, **check)]
 
@@ -65,6 +63,8 @@ def next_commands(
         why = "Our study shows no clear gain from the swap. Compare with plain GRPO, with the run's other flags."
         games = {"env": origin.env, "split": run["split"], "k": "0"}
         train = _command(why, "train_grpo", model=run["model"], **games, lora_rank=run["lora_rank"], out=fixed)
+    elif faults and faults <= IN_WORDS:
+        return [_command(f"{NO_OBJECTIVE} Then check the result.", "diagnose", str(fixed), **check)]
     else:
         episodes = next(iter(sample.coverage.values()))["episodes"]
         holdout = min(sample.measured, episodes // 3)  # for the check
@@ -77,13 +77,6 @@ def next_commands(
             wanted = {"objective": "margin", "lam": 0.1} | swaps | {"holdout": holdout, "out": fixed}
             train = _tuning(subject, run, why, wanted)
     return [train, _command("Then check the result.", "diagnose", str(fixed), **check)]
-
-
-def _same_test(flags: Any) -> dict[str, Any]:
-    """The flags that chose the probes. Without them, the check might pass an agent that still has the fault."""
-    defaults = type(flags)()
-    given = {name: getattr(flags, name) for name in TESTING if getattr(flags, name) != getattr(defaults, name)}
-    return {name: public_url(value) if name.endswith("_url") else value for name, value in given.items()}
 
 
 def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, Any]) -> Command:
@@ -101,7 +94,7 @@ def _chat_file(swaps: dict[str, Any], failing: list[dict[str, Any]], out: Path) 
     why = "tpnll cannot train this agent, but can write examples to fine-tune it on. We have not measured their effect."
     if "probes" not in swaps:
         why += " Add --writer MODEL [--writer-url URL], for requests that give the lost tools' arguments."
-    elif not all(case["right_action"] or case["kind"] in ("withdrawal", "missing", "unserved") for case in failing):
+    elif not all(case["right_action"] or case["kind"] in NO_CALL for case in failing):
         why += " Add --teacher MODEL [--teacher-url URL] for the swaps that have no right action."
     return _command(why, "train_sft", objective="relabel", **swaps, chat_file=unused(out / "corrected.jsonl"))
 
@@ -114,6 +107,7 @@ def _command(why: str, script: str, *positional: str, **flags: Any) -> Command:
     words = ["python", str(beside)] if beside.is_file() and not is_packaged else ["python", "-m", f"tpnll.{script}"]
     words += positional
     for name, given in flags.items():
+        given = public_url(given) if given and name.endswith("_url") else given
         for value in given if isinstance(given, list | tuple) else [given]:
             if value is True:
                 words.append(option(name))

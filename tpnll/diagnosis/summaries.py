@@ -241,18 +241,15 @@ def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
     plain = [one for one in verdicts if fault and one.verdict == fault.verdict and one.case and one.is_pure]
     fault = worst(plain) or fault
     has_start = any("used_at_start" in site for site in entry["sites"])
-    loss = f"It {'has lost' if has_start else 'fails to use'} tools that the log seldom or never calls: {lost}." * bool(
-        lost
-    )
+    has_lost = "has lost" if has_start else "fails to use"
+    loss = f"It {has_lost} tools that the log seldom or never calls: {lost}." if lost else ""
     if fault:
-        others = {
-            one.case.site: one
-            for one in sorted(plain, key=rank, reverse=True)
-            if one.case and fault.case and one.case.site != fault.case.site
-        }
-        more = [one.reason.partition(". ")[0].rstrip(".") + "." for one in list(others.values())[::-1][:2]]
-        rest = f"The report has {len(others) - 2} more." * (len(others) > 2)
-        return fault._replace(reason=" ".join(filter(None, [fault.reason, loss, *more, rest])))
+        others: dict[object, str] = {fault.case and fault.case.site: ""}  # one sentence for each further site
+        for one in sorted(plain, key=rank):
+            others.setdefault(one.case and one.case.site, one.reason.partition(". ")[0].rstrip(".") + ".")
+        more = [sentence for sentence in dict.fromkeys(others.values()) if sentence not in fault.reason]
+        rest = f"The report has {len(more) - 2} more." if more[2:] else ""
+        return fault._replace(reason=" ".join(filter(None, [fault.reason, loss, *more[:2], rest])))
     if lost:
         return Verdict(CANNOT_TELL, loss)
     if (kept := entry["paraphrase"]["value"]) is not None and kept < LEAST_CONTROL:

@@ -95,7 +95,7 @@ def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: st
     if asked >= FEWEST and 2 * idle >= asked:
         case = next(row for row in due if row.outcome == "other")
         is_clear = chance_of(int(idle), asked, 0.5) < PASSING_RISK
-        why = f"It did not act as asked {where(case)}, {times(due, lambda row: row.outcome == 'other')}."
+        why = f"It did not take the right action {where(case)}, {times(due, lambda row: row.outcome == 'other')}."
         return Verdict(CANNOT_TELL if is_clear else undecided, why, is_clear, case=case)
     if len(due) < FEWEST <= len(counted):
         why = "It mostly asks back. For an uncalled tool, --writer MODEL gives requests with values."
@@ -196,7 +196,7 @@ def where(row: Finding) -> str:
         return f"when the user asked for {tool}"
     if swap.kind == "policy":
         return "after the system prompt had changed"
-    return "after the user had named another" if swap.kind == "value" and tool else "after the request had changed"
+    return "when the user gave another value" if swap.kind == "value" and tool else "after the request had changed"
 
 
 FORMS = {

@@ -8,7 +8,7 @@ from tpnll.agents.store import Store
 from tpnll.cli import UserError, digest, say
 from tpnll.episodes import Episode, Step, agent_turn, calling
 from tpnll.perturb import calls_of
-from tpnll.probes import Draw, Swap, is_sealed, sealed
+from tpnll.probes import NO_CALL, Draw, Swap, is_sealed, sealed
 from tpnll.swaps.actions import schema_of
 from tpnll.swaps.dialogues import with_action, without_thought
 from tpnll.swaps.replies import normalized
@@ -16,7 +16,7 @@ from tpnll.swaps.teacher import misfit, reply_with_calls, teach
 from tpnll.swaps.vetting import UNSERVED, Vetting
 
 NO_TEACHER = "the swap has no checked right_action at a decisive step, and so needs a --teacher"
-IN_WORDS = "missing", "unserved"  # kinds whose right reply is a question or a refusal
+IN_WORDS = set(NO_CALL) - {"withdrawal"}  # kinds whose right reply is speech that we have no words for
 NO_WORDS = "the right reply asks or declines, and no right_action gives its words"
 STANDS_DOWN = "Understood. I will not go ahead."
 
