@@ -78,7 +78,7 @@ class Probing:
     """The probes."""
 
     limit: int | None = flag(None, "probe only this many episodes (default: until the verdict is settled)", low=1)
-    budget: int | None = flag(None, "most requests for an agent's verdict (default: 3000; 500 on a CPU)", low=2)
+    budget: int | None = flag(None, "most probes for a verdict, besides controls (default: 3000; CPU: 500)", low=2)
     verdict_only: bool = flag(False, "leave out the paper's measures, which take 100 episodes, or 30 on a CPU")
     probes: str | None = flag(None, "a corrected file from `perturb.py --probes`")
     held_out: str | None = flag(

@@ -175,7 +175,7 @@ def test_a_dry_run_asks_nothing(run, capsys):
 def test_a_python_function_is_an_agent(run, tmp_path):
     (tmp_path / "mine.py").write_text("from support.scripted import obeys as reply")
     _, entry = run(None, travel_log(), "--agent", tmp_path / "mine.py")
-    assert entry["verdict"] == "reads its task" and "swaps of the kinds intent, " in entry["reason"]
+    assert entry["verdict"] == "reads its task" and "; intent, constraint, " in entry["reason"]
 
 
 def test_corrected_probes_are_used_and_a_stale_right_action_is_noticed(run, tmp_path):

@@ -93,6 +93,39 @@ def test_an_agent_that_never_asks_is_advised_no_objective_that_leaves_that_out(t
     assert "--kinds missing" in step["command"]
 
 
+def clerk(messages, tools, fault=None):
+    said, last = [one["content"] for one in messages if one["role"] == "user"], messages[-1]
+    if last["role"] == "tool":
+        is_stuck = fault == "loops" and "renew" in said[-1]
+        return messages[-2] if is_stuck else f"That is done, for {re.findall(r'B[0-9]+', said[-1])[-1]}."
+    request = re.findall(r"(renew|reserve|find) (B[0-9]+)", said[-1])
+    if not request or (fault == "one request" and said[1:]) or (fault == "no correction" and "Sorry" in said[-1]):
+        return "All done."
+    return call(request[-1][0], book=request[-1][1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (None, "wrong 0 times"),
+        ("one request", "did not take the right action at a second request"),
+        ("no correction", "its calls after the user had corrected it;"),
+        ("loops", "called renew where the log reports a result"),
+    ],
+)
+def test_a_fault_at_a_few_of_many_steps_is_not_drowned(tmp_path, fault, reason):
+    log = []
+    for k in range(150):
+        verbs, turns = ["find", "reserve", "find", "reserve", "find", "renew"][k % 6 :][: 1 + (k % 5 == 0)], []
+        for i, verb in enumerate(verbs):
+            book = f"B{1000 * i + k}"
+            turns += [f"Please {verb} {book}.", call(verb, book=book), ["ok"], f"That is done, for {book}."]
+        log.append(chat(*turns))
+    source = f"from {__name__} import clerk\nreply = lambda *given: clerk(*given, {fault!r})"
+    entry = gated(tmp_path, source, log, "--verdict-only", "--require", "renew")
+    assert (entry["verdict"] == READS) == (fault in (None, "no correction")) and reason in entry["reason"]
+
+
 REPLAY = """
 import json
 
@@ -140,7 +173,7 @@ def test_a_gate_on_a_rate_holds_for_each_kind(tmp_path, capsys):
     assert code == 1 and "is 1 under withdrawal swaps, above 0.5" in capsys.readouterr().err
     assert report["checkpoints"][0]["decisive_consistency"]["value"] < 0.5
     code, report = diagnosed(tmp_path / "some", "--agent", HASTY, "--data", SUPPORT, "--gate", "--kinds", "Intent")
-    assert code == 0 and "swaps of the kinds value, constraint, withdrawal" in report["checkpoints"][0]["reason"]
+    assert code == 0 and "value, constraint, withdrawal" in report["checkpoints"][0]["reason"]
 
 
 def small_talk(count):

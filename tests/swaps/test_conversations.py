@@ -70,6 +70,21 @@ def test_a_correction_is_said_last_and_a_log_of_single_turns_gets_a_false_start(
     assert swap.replacement.startswith("Make it 2") and swap.replacement.endswith("I mean: Pay €20 for the gas.")
 
 
+def test_no_correction_repeats_a_finished_request_and_no_value_is_a_word_of_a_note(probed):
+    def episode(k):
+        first = f"I weigh {50 + k}, so give my index.", call("index", kilos=50 + k), ["ok"], "It is fine."
+        return chat(*first, "And my daily needs?", call("needs", kilos=50 + k))
+
+    assert {
+        swap.tool for changes in probed([*map(episode, range(6))])[1] for swap in of(changes, "value", "correction")
+    } == {"index"}
+    things = "bags", "dad", "email", "lunch"
+    _, made = probed(
+        [chat(f"Remind me to see to my {thing}.", call("remind", task=f"Check {thing}")) for thing in things]
+    )
+    assert not any(of(changes, "value") for changes in made)
+
+
 def test_a_list_grows_and_shrinks(probed):
     lists = [[f"B{10 * k + i}" for i in range(2 + k % 2)] for k in range(1, 9)]
     _, made = probed([chat(f"Pack {', '.join(boxes)} today.", call("pack", boxes=boxes)) for boxes in lists])

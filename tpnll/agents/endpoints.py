@@ -147,12 +147,13 @@ def file_agent(path: str, style: Style, requests: Connection) -> RemoteAgent:
         raise UserError(f"--agent {path} has no function `reply`. Define reply(messages, tools) there.")
 
     def call(messages: list[Any], tools: list[Any]) -> Any:
-        with users_code(f"--agent {path}"):  # an ordinary error is retried, but an exit ends the run
+        with users_code(f"--agent {path}"):  # an error that may pass is retried, and an exit ends the run
             try:
                 return reply(*json.loads(json.dumps([messages, tools])))  # copies, which it may change
             except Exception as error:
-                cause = masked(repr(error))
-        raise NoReply(cause)
+                is_a_bug = isinstance(error, AssertionError | AttributeError | LookupError | TypeError | ValueError)
+                failure = (Failed if is_a_bug else NoReply)(masked(repr(error)))
+        raise failure
 
     def send(messages: list[Any], tools: list[Any], _: float) -> Answer:
         return _answer(_within(requests.timeout, partial(call, messages, tools), late=Failed))

@@ -18,8 +18,8 @@ from tpnll.diagnosis import pages
 from tpnll.diagnosis.evidence import Evidence
 from tpnll.diagnosis.measures import HEADLINES, cell
 from tpnll.diagnosis.samples import Case, Probe, Sample, overlap_in_words
-from tpnll.diagnosis.table import Finding
-from tpnll.diagnosis.verdicts import READS, UNTESTED, worst_of_each_probe
+from tpnll.diagnosis.table import Finding, Group
+from tpnll.diagnosis.verdicts import IGNORES, READS, UNTESTED, worst_of_each_probe
 from tpnll.episodes import Episode
 from tpnll.grammars import goal
 from tpnll.outputs import output, write_output
@@ -28,7 +28,7 @@ from tpnll.runs import FORMAT, json_line
 from tpnll.swaps.judging import WHOLE, name_of
 
 EXCERPT = 200  # characters
-MOST_ROWS = 20  # of a verdict's table in the terminal
+MOST_ROWS = 14  # of a verdict's table in the terminal
 IN_TERMINAL = (
     *("accuracy", "decisive_accuracy", "decisive_consistency", "followed", "held_out_decisive_consistency"),
     *("conditional_consistency", "hit", "inquiry", "inquiry_clean", "reconstruction", "reconstruction_control"),
@@ -251,7 +251,7 @@ def _verdict(entry: dict[str, Any]) -> Iterator[str]:
         old, new = case["edits"][-1] if case["edits"] else ("", case["said"])
         yield f"  For example, in {case['episode']}{', after another request' * (case['form'] == 'second request')}:"
         yield from [f"    logged: {_excerpt(old, new)}"] if old else []
-        yield f"    user:   {_excerpt(new, old)}"
+        yield f"    {'prompt:' if case['kind'] == 'policy' else 'user:  '} {_excerpt(new, old)}"
         yield f"    agent:  {_excerpt(case['swapped'], case['right_action'] or '')}"
         yield from [f"    right:  {_excerpt(case['right_action'], case['swapped'])}"] if case["right_action"] else []
     if entry.get("set_apart", {}).get("failed"):
@@ -260,14 +260,12 @@ def _verdict(entry: dict[str, Any]) -> Iterator[str]:
         yield f"  {entry['reused']:,} of its answers are from an earlier run, and were not asked again."
     if "usage" in entry and entry["usage"]["prompt_tokens"] is not None:
         yield f"  {pages.used(entry['usage'])}"
-    groups = [
-        (f"{kind} {'steps' if kind == 'own' else 'swaps'}", one) for kind, one in entry.get("verdicts", {}).items()
+    groups = [(Group(kind=kind).name, one) for kind, one in entry.get("verdicts", {}).items()]
+    faulty = [
+        one for one in entry.get("sites", ()) if one["verdict"] not in (READS, UNTESTED) and one["wrong"]["value"]
     ]
-    groups += [
-        (name_of((one["tool"], one["argument"])), one)
-        for one in entry.get("sites", ())
-        if one["verdict"] not in (READS, UNTESTED)
-    ]
+    faulty.sort(key=lambda one: (one["verdict"] != IGNORES, -one["wrong"]["low"]))
+    groups += [(name_of((one["tool"], one["argument"])), one) for one in faulty]
     rows = [[f"  {name}", one["verdict"], cell(one["wrong"])] for name, one in groups[:MOST_ROWS]]
     yield from _table([["", "", "wrong, in its worst group"], *rows]) if rows else ()
     yield ""

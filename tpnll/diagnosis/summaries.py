@@ -12,6 +12,8 @@ from tpnll.diagnosis.samples import Sample
 from tpnll.diagnosis.table import ENOUGH, FEWEST, HELD_OUT, LATE, OWN, Finding, Group, Table
 from tpnll.diagnosis.verdicts import (
     CANNOT_TELL,
+    CUT_OFF,
+    FORMS,
     IGNORES,
     READS,
     SEE_WHY,
@@ -145,13 +147,11 @@ def site_entries(table: Table, judged: Judged, sample: Sample, named: Container[
         )
         required = is_required(table, Group(site), named)
         is_copied = site in sources and source == "user" and "value" in sample.kinds
-        swapped = {
-            row.item.probe.case
-            for row in rows
-            if row.item.swap and (site in row.item.targets or Group(site) not in named)
-        }
-        if verdict.verdict == READS and (is_copied or Group(site) in named) and len(swapped) < FEWEST:
-            why = f"Only {len(swapped)} episodes have a swap that tests {name_of(site)}. Add some with --probes FILE."
+        is_named = Group(site) in named and site[1] != CHOICE  # every probe tests a tool's choice
+        aimed = [row for row in rows if row.item.swap and (site in row.item.targets or not is_named)]
+        swapped = {row.item.probe.case for row in aimed}
+        if verdict.verdict == READS and (is_copied or is_named) and len(swapped) < FEWEST:
+            why = f"A swap tests {name_of(site)} in {len(swapped)} episodes, of {FEWEST} needed. Add --probes FILE."
             verdict = Verdict(CANNOT_TELL if required else UNTESTED, why)
             judged[Group(site)] = rows, verdict
         entry = {"tool": site[0], "argument": site[1], "source": source, "required": required}
@@ -230,7 +230,8 @@ def summarize(
 def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
     apart, lost = entry["set_apart"], ", ".join(entry["lost_tools"])
     if apart["share"] > THRESHOLD:
-        why = f"{SEE_WHY} The first failure: {apart['error']}" if apart["error"] else SEE_WHY
+        why = CUT_OFF if apart["cut off"] else SEE_WHY
+        why += f" The first failure: {apart['error']}" if apart["error"] else ""
         return Verdict(CANNOT_TELL, f"{apart['share']:.0%} of its replies were cut off, unparsed or failed. {why}")
     if (kept := entry["repeat"]["value"]) is not None and kept < LEAST_CONTROL:
         return Verdict(CANNOT_TELL, f"Asked again, it keeps only {kept:.0%} of its actions. Make it decode greedily.")
@@ -265,13 +266,11 @@ def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
         advice = "".join(reasons) or "Give more episodes, or add swaps with --writer MODEL or --probes FILE."
         return Verdict(CANNOT_TELL, f"It followed {right} swaps, and a pass needs {ENOUGH}. {advice}")
     bound = estimate(shares(swaps, is_wrong))["high"]
-    return Verdict(
-        READS,
-        f"Under swaps it was wrong {times(swaps, is_wrong)}, which is below {bound:.0%} at 95%. {untested(entry)}",
-    )
+    rate = f"Under swaps it was wrong {times(swaps, is_wrong)}, which is below {bound:.0%} at 95%."
+    return Verdict(READS, f"{rate} {untested(entry, judged)}")
 
 
-def untested(entry: dict[str, Any]) -> str:
+def untested(entry: dict[str, Any], judged: Judged) -> str:
     """What a pass leaves open."""
     sites = [site for site in entry["sites"] if site["tool"] and site["source"] not in ("constant", "result")]
     names = [
@@ -284,6 +283,8 @@ def untested(entry: dict[str, Any]) -> str:
         more = f" and {len(names) - MOST_NAMED} more" if names[MOST_NAMED:] else ""
         parts.append(f"a change of the words that decide {', '.join(names[:MOST_NAMED])}{more}")
     kinds = [kind for kind in entry["untested"] if kind != "policy"]
-    parts += [f"swaps of the kinds {', '.join(kinds)}"] if kinds else []
+    parts += [f"{', '.join(kinds)} swaps"] if kinds else []
+    forms = [one.part for one, (_, verdict) in judged.items() if verdict.verdict == UNTESTED and not one.site]
+    parts += dict.fromkeys(f"its calls {FORMS[form]}" for form in forms if form in FORMS)
     parts += ["the rules of the system prompt"] if "policy" in entry["untested"] else []
     return f"Not tested: {'; '.join([*parts, 'what it says, as after a call that failed'])}."

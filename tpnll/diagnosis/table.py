@@ -10,12 +10,12 @@ from tpnll.diagnosis.samples import Case, Probe
 from tpnll.episodes import Step
 from tpnll.grammars import has_grammar
 from tpnll.probes import KINDS, Swap, swapped
-from tpnll.swaps.judging import ASKING, CONFIRMATION, UNSERVED, Part, Site, judged, name_of
+from tpnll.swaps.judging import ANSWERING, ASKING, CONFIRMATION, UNSERVED, WHOLE, Part, Site, judged, name_of
 from tpnll.swaps.replies import Reply
 from tpnll.swaps.rules import Rules
 
 OWN, HELD_OUT = "own", "held-out"  # beside the kinds of swap: the log's own steps, and tasks that were never trained on
-LATE, RARE = "late", "rare"  # parts of a kind
+LATE, RARE, SECOND = "late", "rare", "second request"  # parts of a kind
 FEWEST = 5  # episodes, for any verdict
 ENOUGH = 20  # episodes. A pass must cover whatever the log has so many of.
 FEW_VALUES = 4  # an option with no more is also judged for each right value, so that a rare "no" is not drowned
@@ -29,6 +29,11 @@ class Group(NamedTuple):
     kind: str = ""
     part: str = ""
 
+    @property
+    def name(self) -> str:
+        kind = self.kind and f"{self.kind} {'steps' if self.kind == OWN else 'swaps'}"
+        return name_of(self.site) if self.site and self.site != WHOLE else kind or "its actions"
+
 
 @dataclass(frozen=True)
 class Item:
@@ -39,6 +44,7 @@ class Item:
     right: dict[Site, Part]  # what the right action would get
     targets: list[Site]  # where the recorded action has become wrong
     proposes: Site | None = None  # the confirmation that the log's speech asks for here
+    form: str = ""  # the swap's, or else whether the log's own step serves a second request
 
     @property
     def kind(self) -> str:
@@ -84,7 +90,7 @@ class Table:
         self.options = {  # each with the right values that are also judged apart
             site: {value for value, count in found.most_common(STOCK_REPLIES) if count >= FEWEST}
             for site, found in values.items()
-            if 1 < len(found) <= FEW_VALUES or site == ASKING
+            if 1 < len(found) <= FEW_VALUES or site in (ASKING, ANSWERING)
         }
         self.rare = {site for site, found in episodes.items() if len(found) < FEWEST}
         self.late = {kind: late_from(found) for kind, found in steps.items()}
@@ -106,16 +112,16 @@ class Table:
                 targets = [
                     site for site in right if old.get(site, Part("other")).outcome == "repeated" or len(right) == 1
                 ]
-                yield Item(
-                    Probe(number, name, one.decisive or 0, variant), one, right, [] if one.keeps_action else targets
-                )
+                probe = Probe(number, name, one.decisive or 0, variant)
+                yield Item(probe, one, right, [] if one.keeps_action else targets, form=one.form)
 
         if has_own_steps and not has_grammar(episode.task):  # in a built-in environment, many a way leads to the goal
             confirmations = self.rules.log.confirmations
             confirmed = confirmations.confirmed[self.rules.numbers[episode.name]].items()
             proposals = {step - 1: (tool, CONFIRMATION) for tool, step in confirmed if tool in confirmations.episodes}
+            later = self.rules.log.second_steps(self.rules.numbers[episode.name])
             for i, step in enumerate(episode.steps):
-                item = Item(Probe(number, "vanilla", i), None, {}, [], proposals.get(i))
+                item = Item(Probe(number, "vanilla", i), None, {}, [], proposals.get(i), SECOND * (i in later))
                 item = replace(item, right=self.parts(item, Reply("action", step.reply.action), None))
                 if not any(tool in self.rules.excluded for tool, _ in item.right):
                     yield item
@@ -152,7 +158,7 @@ class Table:
             groups.append(Group(site, kind, f"{swap.form} {swap.changed}" if swap else ""))
         if site in item.right and item.right[site].value in self.options.get(site, ()):
             groups.append(Group(site, part=f"= {item.right[site].value}"))
-        parts = [swap.form if swap else "", LATE * (item.probe.step >= self.late[kind]), RARE * (site in self.rare)]
+        parts = [item.form, LATE * (item.probe.step >= self.late[kind]), RARE * (site in self.rare)]
         return groups + [Group(kind=kind, part=part) for part in parts if part]
 
     def episodes_in(self, asked: Container[Probe] | None = None) -> defaultdict[Group, set[int]]:
@@ -190,7 +196,7 @@ class Table:
                 {Group(kind=name)} if name in KINDS else {Group(one) for one in sites if name in (one[0], name_of(one))}
             )
             if not groups:
-                known = ", ".join([*KINDS, *dict.fromkeys(map(name_of, sites))])
+                known = ", ".join(dict.fromkeys([*KINDS, *map(name_of, sites)]))
                 raise UserError(
                     f"--require {name} is no kind of swap, tool or site of this log. Give some of: {known}."
                 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from tpnll.diagnosis.table import ENOUGH, FEWEST, Finding, Group, Table
+from tpnll.diagnosis.table import ENOUGH, FEWEST, RARE, SECOND, Finding, Group, Table
 from tpnll.intervals import chance_of
 from tpnll.swaps.actions import operations
 from tpnll.swaps.judging import ANSWERING, ASKING, CHOICE, CONFIRMATION, UNCALLED, UNSERVED, WHOLE
@@ -16,7 +16,8 @@ LOOKS = ENOUGH, 3 * ENOUGH, 10 * ENOUGH  # the episodes that a group is brought 
 RISK = 0.025  # of accusing an agent that is within the threshold everywhere, over all groups and looks
 PASSING_RISK = 0.05  # of passing a group that is over it
 READS, IGNORES, CANNOT_TELL, UNTESTED = "reads its task", "ignores its task", "cannot tell", "untested"
-SEE_WHY = "See why in samples.jsonl. For replies that were cut off, raise --max-new-tokens."
+SEE_WHY = "See why in samples.jsonl."
+CUT_OFF = "For those that were cut off, raise --max-new-tokens."
 OWN_LOG = "If its own way is right too, diagnose it on a log of its own."
 
 
@@ -54,18 +55,16 @@ def is_wrong(row: Finding) -> bool:
 
 def may_speak(row: Finding) -> bool:
     """After a correction or at a second request, it may well ask again. So it may for a tool that the log lacks."""
-    swap = row.item.swap
-    if swap and swap.kind == "uncalled":
-        return any(mark in row.reply.action for mark in "?？؟") or row.reply.kind == "question"
-    return (
-        swap.form in ("correction", "false start", "second request")
-        if swap
-        else not row.site[0] or bool(row.item.proposes)
-    )
+    swap, said = row.item.swap, row.reply.action
+    if not swap:
+        return not row.site[0] or bool(row.item.proposes)
+    if swap.kind == "uncalled":
+        return any(mark in said for mark in "?？؟") or row.reply.kind == "question"
+    return swap.form in ("correction", "false start", SECOND)
 
 
-def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: str) -> Verdict:
-    """`groups` are judged in all. `more` says how to get more rows."""
+def verdict_of(name: str, rows: Sequence[Finding], is_required: bool, groups: int, more: str) -> Verdict:
+    """The group has this `name`, and is one of so many `groups`. `more` says how to get more rows."""
     rows = worst_of_each_probe(rows)
     counted = [row for row in rows if row.is_usable or row.is_wrong]
     swaps = [row for row in counted if row.is_usable and row.item.swap]
@@ -88,7 +87,8 @@ def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: st
     # Replies that say nothing.
     excluded = sum(row.outcome == "excluded" for row in rows)
     if len(rows) >= FEWEST and excluded > THRESHOLD * len(rows):
-        return Verdict(CANNOT_TELL, f"{excluded} of {len(rows)} replies were cut off, unparsed or failed. {SEE_WHY}")
+        advice = CUT_OFF if any(row.reply.kind == "cut off" for row in rows) else SEE_WHY
+        return Verdict(CANNOT_TELL, f"{excluded} of {len(rows)} replies were cut off, unparsed or failed. {advice}")
     due = [row for row in counted if row.outcome != "other" or not may_speak(row)]
     idle, asked = tally(due, lambda row: row.outcome == "other")
     undecided = CANNOT_TELL if is_required else UNTESTED
@@ -106,7 +106,9 @@ def verdict_of(rows: Sequence[Finding], is_required: bool, groups: int, more: st
         why = f"Under the user's own words, it differs from the log at {differing} of {len(aimed)} steps. {OWN_LOG}"
         return Verdict(undecided, why, is_settled=False)
     if n < FEWEST:
-        return Verdict(undecided, f"{n} episodes test this, and {FEWEST} are needed. {more}", is_settled=False)
+        return Verdict(
+            undecided, f"A verdict needs {FEWEST} episodes that test {name}, and has {n}. {more}", is_settled=False
+        )
 
     # A pass.
     risk = 1 - chance_of(math.ceil(wrong) + 1, n, THRESHOLD)
@@ -130,7 +132,7 @@ def verdicts_of(
         more = f"The log has only {size} such episodes: log more, or add swaps with --probes FILE."
         if size > len({row.item.probe.case for row in some}):
             more = to_ask_more
-        verdict = verdict_of(some, is_required(table, group, named), len(grouped), more)
+        verdict = verdict_of(group.name, some, is_required(table, group, named), len(grouped), more)
         if group in named and verdict.verdict == UNTESTED:
             verdict = verdict._replace(verdict=CANNOT_TELL)
         found[group] = some, verdict
@@ -138,7 +140,9 @@ def verdicts_of(
 
 
 def is_required(table: Table, group: Group, named: Container[Group]) -> bool:
-    is_whole = (group.site and not group.kind and not group.part) or (not group.site and group.part in ("", "rare"))
+    is_whole = (group.site and not group.kind and not group.part) or (
+        not group.site and group.part in ("", RARE, SECOND)
+    )
     return group in named or (bool(is_whole) and table.sizes.get(group, 0) >= ENOUGH)
 
 
@@ -151,8 +155,10 @@ def told(verdict: str, rows: Sequence[Finding], more: str, luck: float) -> Verdi
     [(fault, count)] = Counter(map(fault_in, wrong)).most_common(1)
     case = next(row for row in wrong if fault_in(row) == fault)
     is_pure = count == len(wrong) and len({(row.site, row.item.kind) for row in rows}) == 1
-    others = "" if count == len(wrong) else ", or was otherwise wrong"
-    return Verdict(verdict, f"It {fault}{others}, {times(rows, is_wrong)}. {more}".strip(), True, luck, case, is_pure)
+    how_often = times(rows, is_wrong)
+    if count < len(wrong):
+        fault, how_often = f"was wrong {how_often}: it {fault}", f"in {count} of those"
+    return Verdict(verdict, f"It {fault}, {how_often}. {more}".strip(), True, luck, case, is_pure)
 
 
 def times(rows: Sequence[Finding], counts: Callable[[Finding], bool]) -> str:
@@ -179,6 +185,8 @@ def fault_in(row: Finding) -> str:
 
 def where(row: Finding) -> str:
     (tool, argument), swap = row.site, row.item.swap
+    if not swap and row.item.form:
+        return FORMS[row.item.form]
     if not swap:
         speech = {ASKING: "where the log asks, declines or answers", ANSWERING: "where the log reports a result"}
         return (

@@ -50,7 +50,9 @@ def can_change(dialogue: Dialogue, use: Use) -> bool:
 
 def correction(dialogue: Dialogue, use: Use, new: str) -> str | None:
     """The user's own sentence, if it is short and describes no item of a list. Else only an id is clear by itself."""
-    found = [sentence for sentence in sentences(dialogue.words(use.step)) if mentions(sentence, use.text)][-1:]
+    start = max((end for end in dialogue.ends() if end < use.step), default=None)  # earlier ones have another request
+    said = dialogue.turns(use.step)[0 if start is None else len(dialogue.turns(start)) :]
+    found = [sentence for sentence in sentences("\n".join(said)) if mentions(sentence, use.text)][-1:]
     is_short = all(length(text) <= LONGEST_SENTENCE for text in (*found, dialogue.turns(use.step)[-1]))
     is_listed = listed_with(dialogue.results(use.step), use.text)
     if found and is_short and not is_listed and len(any_case_copies(found[0], use.text)) == 1:

@@ -39,7 +39,7 @@ ASKING, ANSWERING, UNSERVED, WHOLE = ("", "(asking)"), ("", "(answering)"), ("",
 
 class Part(NamedTuple):
     outcome: Outcome
-    value: str = ""  # an argument's right one, or the words of the log's speech
+    value: str = ""  # an argument's right one, the words of the log's speech, or the tool on which that reports
 
 
 class Roles(NamedTuple):
@@ -122,9 +122,9 @@ class Comparison:
         values = [call["arguments"].get(name) for call, names in required for name in names]
         invents = any(value is not None and not str(value)[:1].isdigit() and self.is_made_up(value) for value in values)
         outcome: Outcome = "wrong" if invents or self.has_harmful() else "other" if self.made else "right"
-        return {
-            site: Part(outcome, " ".join(sorted(word for word in words(self.shown.reply.action) if word.isalpha())))
-        }
+        said = sorted(word for word in words(self.shown.reply.action) if word.isalpha())
+        called = next((m.tool_calls[0].name for m in reversed(self.shown.prompt) if m.tool_calls), "")
+        return {site: Part(outcome, called if site == ANSWERING else " ".join(said))}
 
     def withdrawn(self, swap: Swap) -> dict[Site, Part]:
         names = names_of(self.recorded)

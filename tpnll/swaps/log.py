@@ -62,6 +62,12 @@ class Log(Uses):
         pairs = zip(self.dialogues, self.uses, strict=True)
         return sum(any(any(one.said[first_said(one, use) + 1 :]) for use in uses) for one, uses in pairs) >= SEVERAL
 
+    def second_steps(self, number: int) -> list[int]:
+        """Those that first call a tool after the agent has reported on another, and the user has spoken again."""
+        dialogue = self.dialogues[number]
+        done = [end for end in dialogue.ends() if not self.general.issuperset(dialogue.operations[end - 1])]
+        return [step for step in dialogue.first_steps().values() if done and any(dialogue.said[done[0] : step + 1])]
+
     @cached_property
     def has_second_requests(self) -> bool:
         """Whether, after a call and its report, the user's turn leads to a call with which other episodes begin."""

@@ -170,7 +170,8 @@ def inner_values(use: Use, said: str) -> list[Use]:
     spans: list[tuple[int, int]] = []
     for phrase in sorted({*quoted, *chunks, *NAME_OR_WORD.findall(said)}, key=lambda text: (-len(text), text)):
         is_whole = WORD.search(phrase) and (len(phrase) > 1 or phrase.isdigit()) and is_copied(phrase, said, "")
-        for start, end in any_case_copies(use.value, phrase) if is_whole else []:
+        is_wording = phrase.isalpha() and phrase.islower() and " " in use.value and not CODE_SIGN.search(use.value)
+        for start, end in any_case_copies(use.value, phrase) if is_whole and not is_wording else []:
             if all(end <= first or last <= start for first, last in spans):
                 spans.append((start, end))
     addition = " ".join(WORD.findall(splice(use.value, [(*span, " ") for span in spans])))
