@@ -251,9 +251,12 @@ def test_a_probe_file_cannot_ask_for_a_secret_that_the_log_lacks():
 # The gate
 
 
-def test_an_agent_that_fails_now_and_then_is_told_of():
-    source = "seen = []\ndef reply(*given):\n    seen.append(1)\n    assert seen[1:], 'cold'\n    return good(*given)"
-    assert "1 requests were answered only when" in succeed(f"diagnose.py {agent(source)} {SUPPORT} --limit 2")
+@pytest.mark.parametrize(
+    ("error", "message"), [("ConnectionError", "1 requests were answered only when"), ("KeyError", "1 of its")]
+)
+def test_an_agents_failure_is_told_of_and_is_retried_unless_it_is_a_bug(error, message):
+    source = f"seen = []\ndef reply(*given):\n seen.append(1)\n if not seen[1:]: raise {error}\n return good(*given)"
+    assert message in succeed(f"diagnose.py {agent(source)} {SUPPORT} --limit 2")
 
 
 def test_an_agent_that_raises_ctrl_c_ends_the_run():

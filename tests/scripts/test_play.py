@@ -204,7 +204,11 @@ def test_only_crashes_give_no_score_and_exit_1(played, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interruption_keeps_finished_episodes_and_leaves_no_process(tmp_path, number):
     command = [sys.executable, ROOT / "play.py", "--env", corridor.FILE, *map(str, EXPERT), "--out", "wins.jsonl"]
-    env = os.environ | {"CORRIDOR_FAULTS": '{"2": "hang"}', "CORRIDOR_PIDS": "pids", "PYTHONPATH": str(ROOT)}
+    env = os.environ | {
+        "CORRIDOR_FAULTS": '{"2": "hang"}',
+        "CORRIDOR_PIDS": "pids",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests",
+    }
     with subprocess.Popen(
         command,
         cwd=tmp_path,
