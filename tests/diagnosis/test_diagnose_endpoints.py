@@ -10,6 +10,7 @@ from support.scripted import TOOLS, endpoint, kitchen_log, obeys, replays, trave
 from support.tiny import write_records
 
 from tpnll.cli import UserError
+from tpnll.diagnose import RECONSTRUCT
 
 pytestmark = pytest.mark.usefixtures("no_waiting")
 
@@ -89,10 +90,11 @@ def test_a_flaky_endpoint_gives_the_same_figures(run):
 
 
 def test_requests_are_bounded_and_time_out(run):
-    busy, most = threading.Semaphore(3), []
+    busy, most, first = threading.Semaphore(3), [], threading.Lock()
 
-    def fault(number, _, handler):
-        if number == 5:
+    def fault(number, body, handler):
+        # Requests arrive in any order, and a reconstruction is not among the replies that are counted.
+        if number >= 5 and RECONSTRUCT not in str(body) and first.acquire(blocking=False):
             time.sleep(1.5)
             return True
         most.append(busy.acquire(blocking=False))
