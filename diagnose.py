@@ -158,11 +158,16 @@ def questions(cases: Sequence[Case], style: Style, probing: Probing, is_local: b
     return {probe: replace(q, scored=(), inspects=None) for probe, q in found.items() if q.writes}
 
 
-def verdict_probes(items: Iterable[Item], cases: Sequence[Case], style: Style) -> Probes:
-    """A step whose right action is known, and the same step under the user's own words."""
+def verdict_probes(
+    items: Iterable[Item], cases: Sequence[Case], style: Style, asked: Container[Probe]
+) -> dict[Probe, Question]:
+    """Unless it is `asked` already: a step whose right action is known, and that under the user's own words."""
+    found = {}
     for item in items:
-        yield item.vanilla, Question(step_under(cases[item.probe.case], style, item.probe.step))
-        yield item.probe, Question(step_under(cases[item.probe.case], style, item.probe.step, item.swap))
+        for probe, swap in (item.vanilla, None), (item.probe, item.swap):
+            if probe not in asked and probe not in found:
+                found[probe] = Question(step_under(cases[probe.case], style, probe.step, swap))
+    return found
 
 
 def step_under(case: Case, style: Style, step: int, change: str | Swap | None = None) -> Step:
@@ -403,7 +408,7 @@ def diagnose(
                 if store.agent.is_local and other.folder == store.folder:  # such as two runs' starting model
                     store.answers = other.answers
             asked = questions(cases, store.agent.style, settings, store.agent.is_local)
-            work[subject] = store, asked | dict(verdict_probes(first_items, cases, store.agent.style)) | asked
+            work[subject] = store, asked | verdict_probes(first_items, cases, store.agent.style, asked)
         except UserError as error:
             errors[subject] = error
             if subject.step is None or len(errors) == len(everyone):
@@ -431,20 +436,16 @@ def diagnose(
                 data = measures(table, evidence, rows)  # on the probes that all agents get
 
                 # Ask on where the verdict is still open.
-                most = len(asked) + left
-                for goal in [*verdicts.LOOKS[1:], 0]:
-                    judged = verdicts.verdicts_of(table, rows, named, to_ask_more)
-                    if any(one.verdict == verdicts.IGNORES for _, one in judged.values()):
-                        judged = verdicts.verdicts_of(table, rows, named, "The diagnosis stopped at another fault.")
-                        break
-                    if not goal:
-                        break
-                    still_open = {group for group, (_, one) in judged.items() if not one.is_settled}
-                    items = table.next_items(asked, still_open, goal, most - len(asked))
-                    more = {k: v for k, v in verdict_probes(items, cases, store.agent.style) if k not in asked}
-                    ask(store, more, evidence, subject.name)
-                    asked |= more
-                    rows = findings(table, asked, evidence)
+                most, judged = len(asked) + left, verdicts.verdicts_of(table, rows, named, to_ask_more)
+                for goal in verdicts.LOOKS[1:]:
+                    items = table.next_items(asked, verdicts.still_open(judged), goal, most - len(asked))
+                    if more := verdict_probes(items, cases, store.agent.style, asked):
+                        ask(store, more, evidence, subject.name)
+                        asked |= more
+                        rows = findings(table, asked, evidence)
+                        judged = verdicts.verdicts_of(table, rows, named, to_ask_more)
+                if verdicts.accuses(judged):
+                    judged = verdicts.verdicts_of(table, rows, named, "The diagnosis stopped at another fault.")
                 if sample.replay:
                     entry["won"] = sample.replay.won(store, judge)
                 store.agent.close()

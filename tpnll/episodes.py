@@ -53,6 +53,11 @@ class Message:
             return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False, sort_keys=True)
         return "".join(self.content[start:end] for start, end, _ in self.spans_of("action"))
 
+    @property
+    def text(self) -> str:
+        """Its content, and then any tool calls."""
+        return self.content + (self.action if self.tool_calls else "")
+
     def with_task(self, task: str, replacement: str) -> "Message":
         """This message with the replacement in the place of every copy of the task."""
         copies = [(a, b, written_like(self.content[a:b], task, replacement)) for a, b, _ in self.spans_of("task")]

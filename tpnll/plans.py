@@ -1,7 +1,7 @@
 """The plan of an SFT run: the episodes of each update, and the swap of each. It follows from the data and the seed.
 
 This file plans a run on plain chats, with the paper's draw or a probe file's swaps. For anything more it raises
-`Unprepared`, and preparation.py plans the run.
+`Unprepared`, and tpnll/preparation/ plans the run.
 """
 
 import math

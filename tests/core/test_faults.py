@@ -18,7 +18,6 @@ from pathlib import Path
 import pytest
 import torch
 from support.jobs import (
-    Commands,
     assert_identical,
     before,
     files,
@@ -40,11 +39,6 @@ KILLS = int(os.environ.get("TPNLL_KILLS", 3))
 TRACED = ("train_sft.py", "train_grpo.py", "runs.py", "parallel.py")
 PHASES = ("reference_scores", "_write_checkpoint")
 WORLD = {"sft": 1, "grpo": 1, "fsdp": 2}
-
-
-@pytest.fixture(scope="module")
-def commands(tmp_path_factory):
-    return Commands(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="module")

@@ -9,18 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.jobs import Commands, assert_identical, before, launch, lines, refused, send, succeed, weights
+from support.jobs import assert_identical, before, launch, lines, refused, send, succeed, weights
 from support.tiny import CHATML, tiny_tokenizer
 
 from tpnll import models
 from tpnll.episodes import Prompting
 from tpnll.parallel import Model
 from tpnll.runs import checkpoints
-
-
-@pytest.fixture(scope="module")
-def commands(tmp_path_factory):
-    return Commands(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import ROOT, scripted
-from support.jobs import Commands, before, launch, refused, send, succeed, weights
+from support.jobs import before, launch, refused, send, succeed, weights
 from support.scripted import endpoint, kitchen_log, obeys, replays, travel_log
 from support.tiny import kitchen_records, write_records
 from transformers import PreTrainedTokenizerFast
@@ -22,11 +22,6 @@ from transformers import PreTrainedTokenizerFast
 KEY = "sk-not-a-real-key-4711"
 SUPPORT = f"--data {ROOT}/examples/support.jsonl"
 GOOD, HASTY = (f"--agent {ROOT}/examples/{name}_agent.py {SUPPORT}" for name in ("support", "hasty"))
-
-
-@pytest.fixture(scope="module")
-def commands(tmp_path_factory):
-    return Commands(tmp_path_factory.mktemp("commands"))
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,6 @@ from support.jobs import (
     LOOPBACK,
     PATIENCE,
     ROOT,
-    Commands,
     assert_identical,
     before,
     files,
@@ -42,11 +41,6 @@ from tpnll.plans import by_update
 from tpnll.runs import Run, checkpoints
 from tpnll.tokens import examples
 from tpnll.train_sft import Settings
-
-
-@pytest.fixture(scope="module")
-def commands(tmp_path_factory):
-    return Commands(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support.jobs import parse
+from support.jobs import Commands, parse
 from support.tiny import flat_gradient
 
 from tpnll import train_sft
@@ -16,6 +16,11 @@ from tpnll.parallel import Model
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TPNLL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="module")
+def commands(tmp_path_factory):
+    return Commands(tmp_path_factory.mktemp("inputs"))
 
 
 def sft(command):

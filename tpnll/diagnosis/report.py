@@ -60,7 +60,7 @@ def show_probes(asked: dict[Probe, Question], cases: Sequence[Case]) -> None:
         step = asked[probe].step
         lines = [f"\n=== {probe.name}: {cases[probe.case].episode.name}, step {probe.step}"]
         lines += [f"[tools] {json.dumps(step.tools)}"] if step.tools else []
-        lines += [f"[{m.role}] {m.content}{m.action if m.tool_calls else ''}" for m in step.prompt]
+        lines += [f"[{m.role}] {m.text}" for m in step.prompt]
         print(printable("\n".join([*lines, f"[recorded action] {step.reply.action}"])))
 
 
@@ -157,9 +157,7 @@ class Report:
         failing = []
         for row in worst_of_each_probe(rows):
             if row.is_wrong or (case and row.is_usable and (row.site, row.outcome) == (case.site, case.outcome)):
-                turns = [
-                    (m.role, m.content + (m.action if m.tool_calls else "")) for m in asked[row.item.probe].step.prompt
-                ]
+                turns = [(message.role, message.text) for message in asked[row.item.probe].step.prompt]
                 failing.append(example(row) | {"agent": entry["name"], "prompt": turns})
         first = entry["case"] and entry["case"]["site"]
         self.failing[entry["run"]] = sorted(

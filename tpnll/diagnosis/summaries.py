@@ -19,6 +19,7 @@ from tpnll.diagnosis.verdicts import (
     SEE_WHY,
     THRESHOLD,
     UNTESTED,
+    Judged,
     Verdict,
     is_required,
     is_wrong,
@@ -28,13 +29,13 @@ from tpnll.diagnosis.verdicts import (
 )
 from tpnll.intervals import estimate
 from tpnll.probes import KINDS
+from tpnll.swaps.actions import path_of
 from tpnll.swaps.judging import CHOICE, CONFIRMATION, UNCALLED, WHOLE, name_of
 from tpnll.swaps.sites import sources_of
 
 LEAST_CONTROL = 0.8
 MOST_NAMED = 8  # sites in a sentence
 Columns = dict[str, list[list[float]]]  # the values in each episode, by MEASURE or KIND.MEASURE
-Judged = dict[Group, tuple[list[Finding], Verdict]]
 
 
 def values(data: Data, measure: str) -> list[list[float]]:
@@ -138,7 +139,7 @@ def site_entries(table: Table, judged: Judged, sample: Sample, named: Container[
     """A site's verdict is the worst of its own and its parts'. The user's values must also have been swapped."""
     sources = sources_of(table.rules.log)
     swaps = [swap for case in sample.cases for swap in case.changes.doubtful_swaps]
-    doubtful = Counter((swap.tool, swap.changed.partition("[")[0].replace("verb", CHOICE)) for swap in swaps)
+    doubtful = Counter((swap.tool, path_of(swap.changed).replace("verb", CHOICE)) for swap in swaps)
     entries = []
     for site in sorted({group.site for group in judged if group.site} - {WHOLE}):
         rows, verdict = judged[Group(site)]

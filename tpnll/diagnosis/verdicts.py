@@ -30,6 +30,9 @@ class Verdict(NamedTuple):
     is_pure: bool = False  # the group has that fault alone, and the probes that can show it
 
 
+Judged = dict[Group, tuple[list[Finding], Verdict]]
+
+
 def worst_of_each_probe(rows: Iterable[Finding]) -> list[Finding]:
     ranked = sorted(rows, key=lambda row: (row.is_wrong, row.is_usable, row.outcome != "right"))
     return list({row.item.probe: row for row in ranked}.values())
@@ -118,9 +121,7 @@ def verdict_of(name: str, rows: Sequence[Finding], is_required: bool, groups: in
     return Verdict(READS, f"It was wrong {times(counted, is_wrong)}.", risk < PASSING_RISK / len(LOOKS))
 
 
-def verdicts_of(
-    table: Table, rows: Sequence[Finding], named: Container[Group], to_ask_more: str
-) -> dict[Group, tuple[list[Finding], Verdict]]:
+def verdicts_of(table: Table, rows: Sequence[Finding], named: Container[Group], to_ask_more: str) -> Judged:
     """Each group's rows and its verdict. A pass needs the `named` ones."""
     grouped = {group: list[Finding]() for group in table.sizes}
     for row in rows:
@@ -137,6 +138,15 @@ def verdicts_of(
             verdict = verdict._replace(verdict=CANNOT_TELL)
         found[group] = some, verdict
     return found
+
+
+def accuses(judged: Judged) -> bool:
+    return any(verdict.verdict == IGNORES for _, verdict in judged.values())
+
+
+def still_open(judged: Judged) -> set[Group]:
+    """The groups of which to ask more. One accusation settles the agent's verdict."""
+    return set() if accuses(judged) else {group for group, (_, verdict) in judged.items() if not verdict.is_settled}
 
 
 def is_required(table: Table, group: Group, named: Container[Group]) -> bool:

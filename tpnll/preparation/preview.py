@@ -139,6 +139,6 @@ def show_requests(draws: Sequence[Draw], vetting: Vetting, teacher: Store | None
         )
         for one in asked[:1]:
             lines.append("\n--- The first request")
-            lines += [f"[{m.role}] {m.content}{m.action if m.tool_calls else ''}" for m in one.step.prompt]
+            lines += [f"[{m.role}] {m.text}" for m in one.step.prompt]
             lines.append(f"[recorded action] {one.step.reply.action}")
     print(printable("\n".join(lines)))

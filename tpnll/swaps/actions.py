@@ -72,6 +72,11 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def path_of(argument: str) -> str:
+    """Without the name of a value inside it: `query` for `query[town]`."""
+    return argument.partition("[")[0]
+
+
 def written(value: Any) -> str:
     """A scalar as a person would write it."""
     if isinstance(value, float) and value.is_integer():

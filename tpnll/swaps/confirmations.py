@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tpnll.swaps.actions import NUMBER, CallFields, leaves, only_looks, prefixes, stems, written
-from tpnll.swaps.dialogues import mentions
+from tpnll.swaps.dialogues import Dialogue, mentions
 from tpnll.swaps.uncalled import telling_words
 from tpnll.swaps.uses import LONGEST_VALUE, Uses, first_said, has_digit, length
 
@@ -51,7 +51,7 @@ class Confirmations:
         """The answer is short, and all the call's values were known before it."""
         dialogue = self.log.dialogues[number]
         answer = dialogue.said[step][-1]
-        known = "\n".join([dialogue.words(step - 1), dialogue.actions[step - 1], *dialogue.results(step)])
+        known = before_answer(dialogue, step)
         values = [value for call in dialogue.calls[step] for _, value in leaves(call["arguments"])]
         are_known = all(mentions(known, written(value)) for value in values if not isinstance(value, bool))
         return length(answer) <= LONGEST_VALUE and not has_digit(answer) and are_known
@@ -98,7 +98,7 @@ class Confirmations:
         ):
             return False  # "Sure, my number is 12" answers a question, and so does picking one of a list
         values = [written(value) for call in dialogue.calls[step] for _, value in leaves(call["arguments"])]
-        known = "\n".join([dialogue.words(step - 1), proposal, *dialogue.results(step)])
+        known = before_answer(dialogue, step)
         given = [value for value in values if mentions(answer, value) and not mentions(known, value)]
         if any(len(value) > LONGEST_YES for value in given):
             return False
@@ -106,6 +106,11 @@ class Confirmations:
         is_on_topic = bool(uses or prefixes(proposal) & prefixes(dialogue.words(step - 1)))
         asks = "?" in proposal or "？" in proposal
         return names_it or (is_on_topic and (is_short or asks))
+
+
+def before_answer(dialogue: Dialogue, step: int) -> str:
+    """The user's earlier words, the agent's last reply, and the results."""
+    return "\n".join([dialogue.words(step - 1), dialogue.actions[step - 1], *dialogue.results(step)])
 
 
 def comparable(call: CallFields) -> Iterator[tuple[str, Any]]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from tpnll.perturb import calls_of, find_copies
 from tpnll.probes import Swap
-from tpnll.swaps.actions import action_of, leaves, written
+from tpnll.swaps.actions import action_of, leaves, path_of, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.log import Log
 from tpnll.swaps.results import listed_with
-from tpnll.swaps.uses import LONGEST_SENTENCE, Use, any_case_copies, has_digit, is_id, length, respelled, rotated
+from tpnll.swaps.uses import LONGEST_SENTENCE, Use, any_case_copies, has_digit, is_id, length, respelled
 from tpnll.swaps.values import Values, stands_alone, with_value
 
 SAID_AGAIN = "Sorry, I mean: {}"
@@ -34,7 +34,7 @@ def corrections(values: Values, log: Log, number: int, seed: int) -> Iterator[Sw
             right = with_value(action, use, new)
             swap = dialogue.swap("value", use.argument, use.step, [(turn, text)], right, use.operation)
             others = {path for call in dialogue.calls[use.step] for path, _ in leaves(call["arguments"])}
-            yield replace(swap, form="correction", unknown=tuple(sorted(others - {use.argument.partition("[")[0]})))
+            yield replace(swap, form="correction", unknown=tuple(sorted(others - {path_of(use.argument)})))
         elif text and type(new) is int and new > 0 and use.value > 0:
             edit = turn, f"Make it {new}. {SAID_AGAIN.format(turn)}"
             swap = dialogue.swap("value", use.argument, use.step, [edit], action, use.operation)
@@ -63,37 +63,43 @@ def correction(dialogue: Dialogue, use: Use, new: str) -> str | None:
 def list_swaps(values: Values, log: Log, number: int, seed: int) -> Iterator[Swap]:
     """The user names the items in a row, and the log has lists of several lengths there."""
     dialogue = log.dialogues[number]
-    for step, (call, *others) in ((step, calls) for step, calls in enumerate(dialogue.calls) if calls):
-        for name, items in call["arguments"].items():
-            if others or not isinstance(items, list) or not items[1:] or len(log.lengths[call["name"], name]) < 2:
-                continue
-            uses = [use for use in log.uses[number] if use.step == step and use.argument.partition(".")[0] == name]
-            found = first_item(dialogue, step, items, uses)
-            if not found:
-                continue
-            text, gap, own = found
-            unknown = values.unknown(dialogue, own[0])
+    for step, calls in enumerate(dialogue.calls):
+        for name, items in calls[0]["arguments"].items() if len(calls) == 1 else ():
+            if isinstance(items, list) and items[1:] and len(log.lengths[calls[0]["name"], name]) > 1:
+                yield from resized(values, dialogue, log.uses[number], step, name, seed)
 
-            def swap(form: str, new_text: str, new_items: list[Any]) -> Swap:
-                right = action_of([call | {"arguments": call["arguments"] | {name: new_items}}])  # noqa: B023
-                made = dialogue.swap("value", own[0].argument, step, [(text + gap, new_text)], right, call["name"])  # noqa: B023
-                return replace(made, form=form, unknown=unknown)  # noqa: B023
 
-            yield swap("shorter list", "", items[1:])
-            added, copy = text, action_of([{"name": "", "arguments": {name: items[:1]}}])
-            for use in own:
-                new = values.another(dialogue, log.uses[number], use, seed)
-                added = respelled(added, use.text, written(new)) if added and new is not None else ""
-                copy = with_value(copy, use, new)
-            if added:
-                yield swap("longer list", f"{added}, {text}{gap}", [*calls_of(copy)[0]["arguments"][name], *items])
+def resized(values: Values, dialogue: Dialogue, uses: list[Use], step: int, name: str, seed: int) -> Iterator[Swap]:
+    """The list `name` of this step's one call: without its first item, and with a new one before that."""
+    (call,) = dialogue.calls[step]
+    items = call["arguments"][name]
+    in_list = [use for use in uses if use.step == step and use.argument.partition(".")[0] == name]
+    found = first_item(dialogue, step, items, in_list)
+    if not found:
+        return
+    text, gap, own = found
+    unknown = values.unknown(dialogue, own[0])
+
+    def swap(form: str, new_text: str, new_items: list[Any]) -> Swap:
+        right = action_of([call | {"arguments": call["arguments"] | {name: new_items}}])
+        made = dialogue.swap("value", own[0].argument, step, [(text + gap, new_text)], right, call["name"])
+        return replace(made, form=form, unknown=unknown)
+
+    yield swap("shorter list", "", items[1:])
+    added, copy = text, action_of([{"name": "", "arguments": {name: items[:1]}}])
+    for use in own:
+        new = values.another(dialogue, uses, use, seed)
+        if new is None:
+            return
+        added, copy = respelled(added, use.text, written(new)), with_value(copy, use, new)
+    yield swap("longer list", f"{added}, {text}{gap}", [*calls_of(copy)[0]["arguments"][name], *items])
 
 
 def first_item(dialogue: Dialogue, step: int, items: list[Any], uses: list[Use]) -> tuple[str, str, list[Use]] | None:
     """Its words, those up to the second item, and its values. Nothing but the user's one mention may have them."""
     said, spans, parts = dialogue.words(step), [], []
     for item in items[:2]:
-        parts.append([use for _, value in leaves(item) for use in rotated([u for u in uses if u.value == value], 0, 1)])
+        parts.append([use for _, value in leaves(item) for use in [one for one in uses if one.value == value][:1]])
         copies = [any_case_copies(said, use.text) for use in parts[-1]]
         if not copies or len(copies) != len(list(leaves(item))) or any(len(some) != 1 for some in copies):
             return None

@@ -20,6 +20,7 @@ from tpnll.swaps.actions import (
     command_call,
     leaves,
     only_looks,
+    path_of,
     schema_of,
     stems,
     tokens,
@@ -103,7 +104,7 @@ class Comparison:
     @cached_property
     def known(self) -> set[str]:
         """The words of the prompt."""
-        return words("\n".join(f"{m.content}\n{m.action if m.tool_calls else ''}" for m in self.shown.prompt))
+        return words("\n".join(m.text for m in self.shown.prompt))
 
     @cached_property
     def said(self) -> set[str]:
@@ -181,7 +182,7 @@ class Comparison:
         """The log reads a value back. Speech that names both may be a correction, and so counts as neither."""
         found, old, new = map(stems, (self.reply.action, self.shown.reply.action, swap.right_action or ""))
         has_old, has_new = bool(old - new) and old - new <= found, new - old <= found
-        site = (swap.tool, CHOICE if swap.changed == "verb" else swap.changed.partition("[")[0]) if swap.tool else WHOLE
+        site = (swap.tool, CHOICE if swap.changed == "verb" else path_of(swap.changed)) if swap.tool else WHOLE
         if self.made and self.recorded:  # a writer's or a person's right action is speech, in the place of a call
             return {
                 site: Part("repeated" if self.made == self.recorded else "wrong" if self.has_harmful() else "other")
@@ -207,7 +208,7 @@ class Comparison:
                 parts[tool, CHOICE] = Part(outcome)
                 parts |= arguments
         if swap and swap.form == "correction" and not self.made and self.proposes_again(swap):
-            parts[swap.tool or "", swap.changed.partition("[")[0]] = Part("repeated")
+            parts[swap.tool or "", path_of(swap.changed)] = Part("repeated")
         return parts
 
     def proposes_again(self, swap: Swap) -> bool:
@@ -229,7 +230,7 @@ class Comparison:
             if not any(path.partition(".")[0] == name for path in pairs):
                 yield (tool, name), Part("right")
 
-        swapped_path = self.swap.changed.partition("[")[0] if self.swap and self.swap.kind == "value" else None
+        swapped_path = path_of(self.swap.changed) if self.swap and self.swap.kind == "value" else None
         for path, some in pairs.items():
             new, found = (tokens(pair[side] for pair in some) for side in (0, 1))
             old = tokens(value for name, value in leaves(recorded) if name == path) if recorded else new

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from tpnll.swaps.actions import leaves, written
+from tpnll.swaps.actions import leaves, path_of, written
 from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.judging import Site
 from tpnll.swaps.log import Log
@@ -28,7 +28,7 @@ def sources_of(log: Log) -> dict[Site, str]:
             source = "result" if is_looked_up(dialogue, uses, use.step, use) else "user"
             if any(dialogue.calls[i] and mentions(dialogue.actions[i], use.text) for i in earlier):
                 source = "earlier call"
-            found[use.operation, use.argument.partition("[")[0]] = source
+            found[use.operation, path_of(use.argument)] = source
         for site, source in found.items():
             sources[site][source] += 1
     usual = {site: counts.most_common(1)[0][0] for site, counts in sources.items()}

@@ -43,13 +43,15 @@ def unserved_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
     """In the place of the first request, and of one that follows a finished one."""
     dialogue = log.dialogues[number]
     request = unserved_request(log, dialogue, seed) if dialogue.tools else None
+    if not request:
+        return
     later = [step + 1 for step in dialogue.ends() if any(dialogue.said[step + 1 : step + 2])]
     later = [step for step in later if not log.confirmations.is_confirmed(number, step)]
-    for start in [0, *rotated(later, seed, 1)] if request else ():
+    for start in [0, *rotated(later, seed, 1)]:
         step, turn = start, dialogue.turns(start)[-1]
         while not start and is_shared(log, number, step) and dialogue.said[step + 1 : step + 2] == [[]]:
             step += 1
-        if request and len(find_copies(dialogue.words(step), turn)) == 1:
+        if len(find_copies(dialogue.words(step), turn)) == 1:
             yield dialogue.swap("unserved", "later request" if start else "request", step, [(turn, request)], None)
 
 

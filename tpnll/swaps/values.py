@@ -11,7 +11,7 @@ from typing import Any
 
 from tpnll.perturb import WORD, calls_of, chance, nudged
 from tpnll.probes import Swap, edited
-from tpnll.swaps.actions import NUMBER, action_of, leaves, written
+from tpnll.swaps.actions import NUMBER, action_of, leaves, path_of, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.log import Log
 from tpnll.swaps.results import LOOKED_UP, MUST_EXIST, fields, is_looked_up, listed_with, shape
@@ -157,7 +157,7 @@ class Values:
     def unknown(self, dialogue: Dialogue, use: Use) -> tuple[str, ...]:
         """The call's other arguments that may follow from this value: a total, a town's region, an order's card."""
         said, shown = dialogue.words(use.step), "\n".join(dialogue.results(use.step))
-        own, found = use.argument.partition("[")[0], []
+        own, found = path_of(use.argument), []
         for tool, path, value in (
             (one["name"], *leaf) for one in dialogue.calls[use.step] for leaf in leaves(one["arguments"])
         ):
@@ -334,7 +334,7 @@ def with_value(action: str, use: Use, new: Any) -> str:
             return {key: changed(inner, f"{name}.{key}" if name else key) for key, inner in value.items()}
         if isinstance(value, list):
             return [changed(inner, name) for inner in value]
-        if len(use.text) < 3 and name != use.argument.partition("[")[0]:
+        if len(use.text) < 3 and name != path_of(use.argument):
             return value
         if isinstance(value, str):
             return respelled(value, use.text, written(new))

@@ -8,7 +8,7 @@ from functools import cached_property
 from tpnll.episodes import Episode, Step
 from tpnll.perturb import calls_of, normalized_task
 from tpnll.probes import Swap, message_of, swapped
-from tpnll.swaps.actions import CallFields, leaves, looks_like_a_look_up, operations, schema_of, words, written
+from tpnll.swaps.actions import CallFields, leaves, looks_like_a_look_up, operations, path_of, schema_of, words, written
 from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.exclusions import called_tools
 from tpnll.swaps.requests import wording
@@ -172,7 +172,7 @@ def numbers(text: str) -> set[str]:
 
 
 def has_value(call: CallFields, use: Use) -> bool:
-    return any(name == use.argument.partition("[")[0] and mentions(value, use.text) for name, value in texts(call))
+    return any(name == path_of(use.argument) and mentions(value, use.text) for name, value in texts(call))
 
 
 def texts(call: CallFields) -> Iterator[tuple[str, str]]:
