@@ -17,9 +17,10 @@ import re
 import sys
 import unicodedata
 import zlib
+from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from itertools import islice
 from random import Random
@@ -29,6 +30,7 @@ from typing import Any, Literal, NamedTuple
 
 NEIGHBOURS = 10
 LONG_TASK = 600  # characters; edit distance costs their square, so a longer task is compared with a shortlist
+LARGE_POOL = 4000  # tasks; so does comparing all pairs, and a larger pool is searched through an index
 NOT_TEXT = re.compile(r"type|name|data|url|(?:\w+_)?id|\w+Id")  # the keys of a typed part that no model reads as text
 
 
@@ -54,7 +56,7 @@ def swap(messages: Sequence[Mapping[str, Any]], task: str, replacement: str) -> 
 class Pool:
     """The tasks that replacements come from. The paper's are the ten nearest `by` edit distance.
 
-    By "edit", a long task's neighbours are approximate. By "exact" they are not, and can take far longer.
+    By "edit", they are approximate for a long task or a large pool. By "exact" they are not, and can take far longer.
     """
 
     def __init__(self, tasks: Iterable[str], neighbours: int = NEIGHBOURS, by: str = "edit") -> None:
@@ -65,23 +67,21 @@ class Pool:
 
     def nearest(self, task: str) -> list[str]:
         """The closest tasks with another goal, by character edit distance and then by alphabet."""
-        from rapidfuzz import process  # here, so that the losses and their benchmarks run without it
-        from rapidfuzz.distance import Levenshtein
-
         if task not in self.cache:
-            candidates = self.shortlist(task) if len(task) > LONG_TASK and self.by != "exact" else self.tasks
-            for limit in (8 * self.neighbours, None):  # a short list is several times faster, and nearly always enough
-                ranked = process.extract(task, candidates, scorer=Levenshtein.distance, limit=limit)
-                self.cache[task] = self.first(task, (other for other, _, _ in ranked))
-                if len(self.cache[task]) == self.neighbours:
-                    break
+            is_large = len(self.tasks) > LARGE_POOL and self.by != "exact"
+            found = self.among(task, self.index.search(task)) if is_large else []
+            self.cache[task] = found if len(found) == self.neighbours else self.among(task, self.tasks)
         return self.cache[task]
 
-    def shortlist(self, task: str) -> list[str]:
-        """The tasks with another goal that differ least in their runs of five characters, and in length."""
-        own = sketch(task)
-        ranked = sorted(self.tasks, key=lambda other: (own ^ sketch(other)).bit_count() + abs(len(task) - len(other)))
-        return sorted(self.first(task, ranked, 3 * self.neighbours))
+    @cached_property
+    def index(self) -> "Index":
+        return Index(self.tasks, 4 * max(self.neighbours, NEIGHBOURS))
+
+    def among(self, task: str, candidates: list[str]) -> list[str]:
+        if len(task) > LONG_TASK and self.by != "exact":
+            candidates = sorted(self.first(task, by_sketch(task, candidates), 3 * self.neighbours))
+        found = self.first(task, by_edits(task, candidates, 8 * self.neighbours))  # faster, and nearly always enough
+        return found if len(found) == self.neighbours else self.first(task, by_edits(task, candidates, None))
 
     def first(self, task: str, ranked: Iterable[str], count: int | None = None) -> list[str]:
         return list(islice((other for other in ranked if not same_goal(other, task)), count or self.neighbours))
@@ -96,7 +96,56 @@ class Pool:
         return options[chance(seed, task) % len(options)] if options else None
 
 
-@lru_cache(maxsize=65536)
+class Index:
+    """Near tasks, at a cost that does not grow with the pool: those that share a phrase, and then their neighbours."""
+
+    def __init__(self, tasks: Sequence[str], count: int) -> None:
+        self.entries = sorted((phrase, task) for task in tasks for phrase in phrases(task))
+        self.tasks, self.count = [task for _, task in self.entries], count
+        self.alike = cache(self._alike)
+
+    def search(self, task: str) -> list[str]:
+        """It depends on the task and the pool alone, and not on what was asked before."""
+        best, followed = self.alike(task), {task}
+        seen = set(best)
+        while fresh := set(best) - followed:
+            new = set().union(*map(self.alike, fresh)) - seen
+            best = self.closest(task, [*best, *new])
+            followed |= fresh
+            seen |= new
+        return sorted(best)
+
+    def _alike(self, task: str) -> list[str]:
+        places = [bisect(self.entries, (phrase, task)) for phrase in phrases(task)]
+        reach = 8 * self.count // len(places)
+        return self.closest(task, set().union(*(self.tasks[max(0, at - reach) : at + reach] for at in places)))
+
+    def closest(self, task: str, candidates: Iterable[str]) -> list[str]:
+        if len(task) > LONG_TASK:
+            return by_sketch(task, sorted(candidates))[: self.count]
+        return by_edits(task, sorted(candidates), self.count)
+
+
+def phrases(task: str) -> list[str]:
+    """The text at the start of some words. A hash picks them, so that similar tasks have the same ones."""
+    found = sorted({task[word.start() : word.start() + 32] for word in WORD.finditer(task)} | {task[:32]})
+    return sorted(found, key=lambda phrase: zlib.crc32(phrase[:8].encode(errors="replace")))[:32]
+
+
+def by_edits(task: str, candidates: list[str], count: int | None) -> list[str]:
+    from rapidfuzz import process  # here, so that the losses and their benchmarks run without it
+    from rapidfuzz.distance import Levenshtein
+
+    return [other for other, _, _ in process.extract(task, candidates, scorer=Levenshtein.distance, limit=count)]
+
+
+def by_sketch(task: str, candidates: list[str]) -> list[str]:
+    """First those that differ least in their runs of five characters, and in length."""
+    own = sketch(task)
+    return sorted(candidates, key=lambda other: (own ^ sketch(other)).bit_count() + abs(len(task) - len(other)))
+
+
+@cache
 def sketch(task: str) -> int:
     """A bit for the hash of each run of five bytes."""
     text, bits = task.encode(errors="replace"), bytearray(2048)
@@ -110,7 +159,7 @@ def same_goal(task: str, other: str) -> bool:
     return goal_of(task) == goal_of(other)
 
 
-@lru_cache(maxsize=65536)
+@cache
 def goal_of(task: str) -> Hashable:
     """The package's grammars know that "put a hot egg in fridge" is "heat some egg and put it in fridge"."""
     if has_package():

@@ -37,7 +37,7 @@ class Drawing:
     pairs: str | None = flag(None, "a file of {task, replacement} records, to use instead of a pool")
     neighbours: int = flag(NEIGHBOURS, "a replacement is one of this many tasks of the pool", low=1)
     neighbours_by: Literal["edit", "exact", "random", "slot"] = flag(
-        "edit", "edit distance; the same with no shortlist for long tasks; chance; or one slot changed"
+        "edit", "edit distance; the same over all pairs, however slow; chance; or one slot changed"
     )
     uncalled: float | None = flag(
         None,

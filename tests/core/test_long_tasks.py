@@ -1,5 +1,6 @@
-"""A long task's neighbours come from a shortlist, except in a run that began without one."""
+"""For a long task or a large pool, the neighbours come from a shortlist, except in a run that began without one."""
 
+import gzip
 import json
 import random
 
@@ -8,7 +9,7 @@ from rapidfuzz.distance import Levenshtein
 from support.jobs import lines, succeed
 from support.tiny import save_tiny, write_records
 
-from tpnll.perturb import LONG_TASK, Pool
+from tpnll.perturb import LARGE_POOL, LONG_TASK, Pool
 
 
 def prose(rng, words):
@@ -34,6 +35,15 @@ def test_short_tasks_and_the_exact_search_use_no_shortlist(words, by):
     tasks = [" ".join(prose(rng, words)) for _ in range(120)]
     pool = Pool(tasks, by=by)
     assert all(pool.nearest(task) == nearest(task, tasks) for task in tasks[:10])
+
+
+def test_a_large_pool_gives_nine_in_ten_true_neighbours_whatever_was_asked_before(data):
+    with gzip.open(data / "requests/hwu64.jsonl.gz") as file:
+        tasks = sorted({json.loads(line)["text"] for line in file})
+    pool, again, exact, sample = Pool(tasks), Pool(reversed(tasks)), Pool(tasks, by="exact"), tasks[::200]
+    found = sum(len({*pool.nearest(task)} & {*exact.nearest(task)}) for task in sample)
+    assert len(tasks) > LARGE_POOL and 0.9 < found / (10 * len(sample)) < 1
+    assert all(again.nearest(task) == pool.nearest(task) for task in reversed(sample))
 
 
 def test_a_run_of_the_first_release_keeps_its_exact_neighbours(tmp_path):
