@@ -121,7 +121,7 @@ def main(settings: Settings) -> None:
     if not base:
         warn("The first run's model cannot be opened, so the export has no processor files, and needs transformers 5.")
     model = merged(source, dtype)
-    precision = "fp32" if dtype == torch.float32 else None
+    precision = {torch.float32: "fp32", torch.bfloat16: "bf16"}.get(dtype)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with drafted(out) as draft:  # no one finds half a model
@@ -136,7 +136,7 @@ def main(settings: Settings) -> None:
     except Exception as error:  # safetensors and tokenizers each raise their own kind
         raise UserError(f"Cannot write to {settings.out}: {error}. Make room, or choose another --out.") from error
     say(f"Wrote {source.name} to {settings.out}, in {str(dtype).removeprefix('torch.')}.")
-    if precision:
+    if precision == "fp32":
         say("Serve it in float32 too, as with vLLM's --dtype float32. Fewer bits may undo much of the training.")
     if source.style.template_kwargs:
         say(f"It was trained with the chat template's arguments {json.dumps(source.style.template_kwargs)}.")

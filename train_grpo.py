@@ -200,7 +200,7 @@ class Sampler:
         if not model.sharded:
             return model.network
         if self.copy is None:
-            copy = models.load(source, torch.bfloat16 if has_bf16() else torch.float32)
+            copy = models.load(source, torch.bfloat16 if has_bf16(source.precision) else torch.float32)
             copy = models.trainable(copy, source.adapter, model.lora_rank, seed=0)
             models.speed_up(copy)
             self.copy = copy.requires_grad_(False).eval().to(ranks.device())
@@ -259,7 +259,7 @@ def complain(stalled: list[Counter[str]]) -> None:
     )
 
 
-def train(settings: Settings, source: Source, memory: Memory, environments: Environments) -> None:
+def train(settings: Settings, source: Source, ref_source: Source, memory: Memory, environments: Environments) -> None:
     if not (games := environments.games(settings.split)):
         raise UserError(f"{settings.env} has no games in --split {settings.split}.")
     splits = ("test", "ood") if settings.eval_episodes else ()
@@ -267,7 +267,6 @@ def train(settings: Settings, source: Source, memory: Memory, environments: Envi
     replacement = replacer([game.task for game in games], settings.pool, settings.pairs)
     if settings.k and not any(replacement(game.task, 0) for game in games):
         raise UserError(f"All tasks of {settings.env} have one goal. Give others with --pool or --pairs, or use --k 0.")
-    ref_source = locate_reference(settings.ref, source, settings)
     if ref_source.template.tokenizer.get_vocab() != source.template.tokenizer.get_vocab():
         raise UserError("The KL compares token by token, so --ref needs the tokenizer of --model.")
     replacements = [replacement(game.task, 0) for game in games] if settings.pool or settings.pairs else []
@@ -350,13 +349,14 @@ def train(settings: Settings, source: Source, memory: Memory, environments: Envi
 def main(given: Settings) -> None:
     settings = resumed(given)
     source = models.locate(settings.model or ("ckpt" if Path("ckpt").is_dir() else models.DEFAULT_MODEL), settings)
+    source, ref_source = models.in_one_precision(settings, source, locate_reference(settings.ref, source, settings))
     memory = fitted_memory(source, settings, reference=settings.beta > 0, generates=True)
     check_grammar(source, settings.env)
     if (idle := ranks.WORLD - settings.batch_size) > 0:  # a group stays on one rank
         warn(f"--batch-size {settings.batch_size} leaves {idle} of the {ranks.WORLD} ranks idle. Give each a game.")
     with Environments(settings) as environments:
         check_tools(environments.tools, source.style, source.template)
-        train(settings, source, memory, environments)
+        train(settings, source, ref_source, memory, environments)
 
 
 if __name__ == "__main__":

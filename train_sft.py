@@ -26,7 +26,6 @@ This script and the files that it imports work as a copy, without the package. T
 {"messages", "tools", "task"}, and draw the paper's swap or take those of --probes, which perturb.py writes.
 """
 
-import gc
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -230,7 +229,7 @@ def reference_scores(
     source: Source, fingerprint: str, batches: list[list[Draw]], span: str, memory: Memory
 ) -> list[list[Scores]]:
     """Score just the swaps that the run will use, and then free the reference. It is not loaded if all are cached."""
-    precision = f"bf16 lora={memory.lora_rank > 0} fsdp={memory.fsdp}" if has_bf16() else "fp32"
+    precision = f"bf16 lora={memory.lora_rank > 0} fsdp={memory.fsdp}" if has_bf16(source.precision) else "fp32"
     cache = ReferenceCache(fingerprint, precision)
     reference, found, counts = None, [], Counter[str]()
     for draws in progress(batches, "reference", len(batches)):
@@ -251,8 +250,7 @@ def reference_scores(
     if unscored:
         warn(f"{unscored} steps exceed the reference's context of {source.template.context} tokens, and have no floor.")
     del reference
-    gc.collect()
-    torch.cuda.empty_cache()
+    ranks.release_memory()
     return found
 
 
@@ -292,14 +290,15 @@ def train(settings: Settings, plan: Plan) -> None:
         draws = [draw._replace(swap=draw.swap and replace(draw.swap, kept=(), next=())) for draw in draws]
     source = surveyed(draws, plan.source, settings.max_new_tokens)
     has_reference = lam > 0 and OBJECTIVES[settings.objective].needs_reference
-    reference = models.locate_reference(settings.ref, source, settings) if has_reference else None
+    reference = models.locate_reference(settings.ref, source, settings) if has_reference else source
+    source, reference = models.in_one_precision(settings, source, reference)
     memory = fitted_memory(source, settings)
     default_lr = 5e-5 if settings.lora_rank or source.width < 1024 else 1e-5
     peak_lr = default_lr if settings.lr is None else settings.lr
 
     # What a resumed run must find unchanged.
     hashes = data_hashes(plan.episodes, settings.files) | {"model": models.fingerprint(source)}
-    if reference:
+    if has_reference:
         hashes["reference"] = models.fingerprint(reference) if settings.ref else hashes["model"]
         hashes["reference's tokenizer or chat template"] = tokenizer_hash(reference.template.tokenizer)
     batches = by_update(draws)  # the first is for validation
@@ -312,13 +311,13 @@ def train(settings: Settings, plan: Plan) -> None:
 
         # Score the reference on every batch that is left, so that no second model is in memory during training.
         shares = {update: own_share(batches[update]) for update in [*range(run.done + 1, total + 1), 0]}
-        if reference:
+        if has_reference:
             ahead = reference_scores(reference, hashes["reference"], list(shares.values()), settings.span, memory)
             scores = dict(zip(shares, ahead, strict=True))
 
         def tokenized(update: int) -> list[list[Example]]:
             steps = [examples(draw, source, settings.span) for draw in shares[update]]
-            return list(map(with_reference, steps, scores[update])) if reference else steps
+            return list(map(with_reference, steps, scores[update])) if has_reference else steps
 
         @torch.no_grad()
         def evaluate() -> None:

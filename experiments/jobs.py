@@ -25,8 +25,9 @@ def call(*command: object) -> None:
 
 
 def machine() -> dict[str, Any]:
+    """The studies' models are stored in bf16."""
     name = torch.cuda.get_device_name() if ranks.device().type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
-    dtype = "bf16" if has_bf16() else "fp32"
+    dtype = "bf16" if has_bf16("bf16") else "fp32"
     return {"device": name, "threads": torch.get_num_threads(), "dtype": dtype, "torch": torch.__version__}
 
 

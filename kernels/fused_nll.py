@@ -11,7 +11,7 @@ If you take this file:
 - Under DDP or FSDP, call it inside the wrapped module's `forward`, or the head's gradient is not synchronised.
 - On a GPU, the first call for a shape waits while tile sizes are timed. Triton needs a C compiler for that.
   TPNLL_TRITON=0 gives the same function in plain torch.
-- The Triton source has run in Triton's interpreter and compiles for sm_80 and sm_90. It has not run on a GPU.
+- The Triton source has run in Triton's interpreter and compiles for sm_75 to sm_120. It has not run on a GPU.
 """
 
 import importlib.util
@@ -46,7 +46,10 @@ class Head(NamedTuple):
     def logits(self, hidden: Tensor, slab: slice = slice(None)) -> Tensor:
         """[N, D] → fp32 [N, slab]."""
         bias = None if self.bias is None else self.bias[slab].float()
-        return self.finish(F.linear(hidden.float(), self.weight[slab].float(), bias))
+        # Told that the factors are only bf16, a CPU multiplies twice as fast, and still gives fp32.
+        factors = "bf16" if hidden.dtype == self.weight.dtype == torch.bfloat16 else "none"
+        with torch.backends.mkldnn.flags(True, None, None, factors):
+            return self.finish(F.linear(hidden.float(), self.weight[slab].float(), bias))
 
     def finish(self, product: Tensor) -> Tensor:
         """The linear layer's output → fp32 logits."""

@@ -8,8 +8,7 @@ If you take this folder:
 - A reply is its content and the end-of-turn token, with the same ids in both branches.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .fused_nll import Head, token_nll
-from .shared_prefix import Stem, TokenTree, agrees, hidden_states, takes_layouts, to_device
+from .shared_prefix import Stem, TokenTree, agrees, forward_as, hidden_states, takes_layouts, to_device
 
 Sequences = Sequence[Sequence[int]]
 
@@ -44,19 +43,6 @@ def head_of(model: Any) -> Head:
                 raise ValueError(f"{type(model).__name__} makes its logits in a way that `head_of` does not know.")
         model._head_checked = True
     return head
-
-
-@contextmanager
-def forward_as(module: nn.Module, function: Callable[..., Tensor]) -> Iterator[None]:
-    """For now, calling the module runs this function, between the hooks that wrappers have put on the module."""
-    own = vars(module).get("forward")
-    module.forward = function
-    try:
-        yield
-    finally:
-        del module.forward
-        if own:
-            module.forward = own
 
 
 class Scorer(nn.Module):

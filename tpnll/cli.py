@@ -8,6 +8,7 @@ import importlib
 import inspect
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -136,6 +137,7 @@ def launch(main: Callable[[T], int | None], settings: type[T], description: str 
     if "transformers" in sys.modules:
         sys.modules["transformers"].logging.set_verbosity_error()
         sys.modules["transformers"].logging.disable_progress_bar()
+    logging.getLogger("transformers.integrations.hub_kernels").setLevel("WARNING")  # it says which kernels to install
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log's text must not end a run in an ASCII locale
     try:

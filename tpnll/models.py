@@ -31,7 +31,7 @@ from transformers.utils import cached_file
 from tpnll import ranks
 from tpnll.cli import UserError, need, say, warn
 from tpnll.episodes import Episode, Prompting, Style, given_style, split_thought
-from tpnll.runs import NOTE, checkpoints, read_json, verify
+from tpnll.runs import NOTE, Output, checkpoints, last_saved, read_json, stored_run, verify
 from tpnll.tokens import QUESTION, Source, Template
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,7 +83,8 @@ def locate(name: str, flags: Prompting, beside: Source | None = None) -> Source:
         found = model_file(weights, "adapter_config.json")
         if found:
             weights, adapter = json.loads(found.read_text())["base_model_name_or_path"], weights
-        config = AutoConfig.from_pretrained(weights, trust_remote_code=False).get_text_config()
+        config = AutoConfig.from_pretrained(weights, trust_remote_code=False)
+        stored_in, config = "bf16" if config.dtype == torch.bfloat16 else None, config.get_text_config()
         tokenizer = _tokenizer(name if model_file(name, "tokenizer_config.json") else weights)
         context = getattr(config, "max_position_embeddings", None) or sys.maxsize
         foreign = beside and tokenizer.get_vocab() != beside.template.tokenizer.get_vocab()
@@ -91,7 +92,8 @@ def locate(name: str, flags: Prompting, beside: Source | None = None) -> Source:
             with _loading(flags.chat_template):
                 _borrow_template(tokenizer, flags.chat_template)
         template = Template(tokenizer, name, context, style.template_kwargs, _end_tokens(weights, adapter))
-        precision = "fp32" if adapter and _changes_the_ends(adapter) else note.get("precision")
+        precision = note.get("precision") if note else stored_in
+        precision = "fp32" if adapter and _changes_the_ends(adapter) else precision
         return Source(name, weights, adapter, style, template, config.hidden_size, precision)
 
 
@@ -308,23 +310,38 @@ def _as_linear(head: nn.Module) -> nn.Linear:
 # Arithmetic
 
 
-def has_bf16(trained_in: str | None = None) -> bool:
-    """Whether products run in bf16: as TPNLL_DTYPE says, else on a GPU that has it.
+def has_bf16(precision: str | None) -> bool:
+    """Whether a model's products run in bf16: as TPNLL_DTYPE says, else where the device has it.
 
-    A model that was `trained_in` fp32 stays there, since rounding its weights would undo much of the training.
+    A model that was trained in fp32 stays there, since rounding its weights would undo much of the training.
+    One whose `precision` is unknown is rounded only for a GPU, where fp32 is many times slower.
     """
     chosen = os.environ.get("TPNLL_DTYPE")
     if chosen not in (None, "", "bf16", "fp32"):
         raise UserError(f"TPNLL_DTYPE is {chosen!r}. Set it to bf16 or fp32, or unset it.")
     if chosen:
         return chosen == "bf16"
-    return trained_in != "fp32" and ranks.device().type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    if ranks.device().type == "cuda":
+        return precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+    return precision == "bf16" and ranks.device().type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def autocast(trained_in: str | None = None) -> torch.autocast:
+def in_one_precision(output: Output, *sources: Source) -> list[Source]:
+    """A run's model and reference, which must round alike. A resumed run keeps its own precision."""
+    done = last_saved(Path(output.out)) if stored_run(output) else 0
+    own = [source.precision for source in sources]
+    if done:
+        own = [read_json(checkpoints(Path(output.out))[-1] / NOTE).get("precision")]
+    precision = "bf16" if all(map(has_bf16, own)) else "fp32"
+    if done and own[0] not in (None, precision):
+        warn(f"{output.out} trained in {own[0]}, and goes on in {precision}. TPNLL_DTYPE={own[0]} would keep it so.")
+    return [replace(source, precision=precision) for source in sources]
+
+
+def autocast(precision: str | None) -> torch.autocast:
     """Casts are cached only for inference. In training they would pile up, even under checkpointing."""
     return torch.autocast(
-        ranks.device().type, torch.bfloat16, enabled=has_bf16(trained_in), cache_enabled=not torch.is_grad_enabled()
+        ranks.device().type, torch.bfloat16, enabled=has_bf16(precision), cache_enabled=not torch.is_grad_enabled()
     )
 
 

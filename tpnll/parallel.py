@@ -23,9 +23,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig
 
 from tpnll import models, ranks
-from tpnll.cli import UserError, flag, say
+from tpnll.cli import UserError, flag, say, warn
 from tpnll.kernels.scorer import Scorer, Sequences, causal_model, reply_nll
-from tpnll.kernels.shared_prefix import Stem, padded_size, shared_length, takes_layouts, tree_size
+from tpnll.kernels.shared_prefix import Stem, padded_size, recurrent_layers, shared_length, takes_layouts, tree_size
 from tpnll.models import auto_class, autocast, has_bf16
 from tpnll.tokens import Source
 
@@ -33,6 +33,7 @@ T = TypeVar("T")
 Count = Callable[[Sequence[list[int]]], int]  # how many tokens a model computes for some sequences
 CPU_TOKENS, MOST_TOKENS, FEWEST_TOKENS = 4096, 16384, 512  # in a micro-batch, by default
 HEADROOM = 0.7  # of the memory that is left, the share for activations. The allocator and the kernels need some too.
+HEAP = 1.3  # a CPU's activations take this many times their size, because its heap fragments
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Optimization:
 class Memory:
     """Memory."""
 
-    micro_tokens: int | None = flag(None, "tokens computed in a pass (default: what fits the GPU, else 4096)", low=1)
+    micro_tokens: int | None = flag(None, "tokens computed in a pass (default: what fits; on a CPU up to 4096)", low=1)
     checkpointing: bool = flag(False, "gradient checkpointing always, not just past --micro-tokens")
     lora_rank: int = flag(0, "train a LoRA adapter of this rank; 0 trains all weights", low=0)
     fsdp: bool = flag(False, "shard weights, gradients and optimiser state over the ranks")
@@ -116,9 +117,9 @@ def _layers(scorer: Scorer) -> list[Any]:
     return [module for module in scorer.modules() if type(module).__name__.removeprefix("FSDP") in names]
 
 
-def shard(scorer: Scorer) -> None:
+def shard(scorer: Scorer, is_bf16: bool) -> None:
     """Layer by layer, so that no device holds the whole model. The head stays with the root, which runs the kernel."""
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if has_bf16() else MixedPrecisionPolicy()
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_bf16 else MixedPrecisionPolicy()
     mesh = dist.init_device_mesh(ranks.device().type, (dist.get_world_size(),))
     for module in [*_layers(scorer), scorer]:
         fully_shard(module.float(), mesh=mesh, mp_policy=policy, reshard_after_forward=True)
@@ -144,10 +145,11 @@ class Model:
         self.source, self.micro_tokens = source, memory.micro_tokens or CPU_TOKENS
         self.lora_rank, self.sharded = memory.lora_rank, memory.fsdp and ranks.WORLD > 1
         self.always_checkpoints, self.checkpointing = memory.checkpointing, False
-        self.precision = "bf16" if has_bf16() else "fp32"
+        is_bf16 = has_bf16(source.precision)
+        self.precision = "bf16" if is_bf16 else "fp32"
         # In bf16 the model is the rounded weights. The fp32 ones only gather the updates, and alone are another model.
-        self.is_rounded = has_bf16() and not self.lora_rank
-        dtype = torch.bfloat16 if self.lora_rank and has_bf16() else torch.float32
+        self.is_rounded = is_bf16 and not self.lora_rank
+        dtype = torch.bfloat16 if self.lora_rank and is_bf16 else torch.float32
         model = models.load(source, "auto" if self.sharded and not source.adapter else dtype)
         if trainable:
             self.network = models.trainable(model, source.adapter, self.lora_rank, seed)
@@ -156,7 +158,7 @@ class Model:
         models.speed_up(self.network)
         self.scorer = Scorer(self.network).eval()
         if self.sharded:
-            shard(self.scorer)
+            shard(self.scorer, is_bf16)
         self.scorer.to(ranks.device())
         for layer in _layers(self.scorer):
             layer.forward = partial(self._layer, layer.forward)
@@ -172,7 +174,7 @@ class Model:
     def count(self) -> Count:
         """A first pass shows whether this model can share prefixes. Sharded ranks make it together."""
         tokens = self.scorer.tokens
-        with torch.no_grad(), autocast():
+        with torch.no_grad(), autocast(self.precision):
             reply_nll(self.scorer, [[0]], [[0]])
         self.scorer.tokens = tokens
         return tree_size if takes_layouts(causal_model(self.scorer)) else padded_size
@@ -186,7 +188,7 @@ class Model:
         self.checkpointing = self.always_checkpoints or size > self.micro_tokens
         if self.sharded:  # FSDP searches its inputs for tensors, and would walk a list token by token
             prompts, replies = ([array("l", tokens) for tokens in part] for part in (prompts, replies))
-        with autocast():
+        with autocast(self.precision):
             return reply_nll(self.scorer, prompts, replies, temperature)
 
     def in_step(self, micro_batches: Sequence[list[S]]) -> Iterator[list[S]]:
@@ -211,7 +213,7 @@ class Model:
     def _stem(self, steps: Sequence[Scored]) -> Iterator[None]:
         model, tokens = causal_model(self.scorer), stem_of(steps)
         self.checkpointing = self.always_checkpoints or len(tokens) > self.micro_tokens
-        with autocast():
+        with autocast(self.precision):
             stem = self.scorer.stem = Stem(model, tokens) if tokens else None
         try:
             yield
@@ -244,7 +246,7 @@ class Model:
     def has_diverged(self) -> bool:
         """Weights can be finite and still overflow in use. So this tries them on a few tokens, both ways."""
         self.network.zero_grad()
-        with autocast():
+        with autocast(self.precision):
             loss = reply_nll(self.scorer, [[1, 2]], [[3, 4]])[0].sum()
         loss.backward()
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
@@ -312,15 +314,11 @@ class Estimate(NamedTuple):
     """In bytes."""
 
     state: float  # weights, gradients and AdamW's moments
-    copies: float  # casts, gathered weights, and GRPO's other models
+    copies: float  # casts, gathered weights, the head's gradient, and GRPO's other models
     per_token: float  # activations
 
-    def describe(self, tokens: int) -> str:
-        parts = self.state, self.copies, tokens * self.per_token
-        return (
-            "Memory on each device, estimated: {:.1f} GB. That is {:.1f} for weights and optimiser state, {:.1f} for "
-            "copies of weights, and {:.1f} for the activations of {:,} tokens."
-        ).format(*(size / 1e9 for size in (sum(parts), *parts)), tokens)
+    def total(self, tokens: int) -> float:
+        return self.state + self.copies + tokens * self.per_token
 
 
 def memory_needed(
@@ -334,7 +332,7 @@ def memory_needed(
     weights, head = model.num_parameters(), model.get_output_embeddings()
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer is not head]
     adapter = lora_rank * sum(layer.in_features + layer.out_features for layer in layers)
-    shards, half = ranks.WORLD if fsdp else 1, 2 if has_bf16() else 4
+    shards, half = ranks.WORLD if fsdp else 1, 2 if has_bf16(source.precision) else 4
 
     frozen = weights * (half if lora_rank and shards == 1 else 4)
     state = frozen + 16 * adapter if lora_rank else 16 * weights
@@ -343,34 +341,59 @@ def memory_needed(
         copies += half * weights
     if shards > 1:
         copies += 2 * head.weight.numel() * (half + 4)  # the embedding and the head, and their gradients
-    elif half == 2 and not (lora_rank or checkpointing):
-        copies += half * weights  # autocast keeps each cast for the backward pass
+    elif not lora_rank:
+        copies += head.weight.numel() * (half + 8)  # each pass makes their gradients anew
+        copies += half * weights if half == 2 and not checkpointing else 0  # autocast keeps each cast
 
-    # A layer keeps four vectors of its MLP's width, and about sixteen of the model's, some of them in fp32.
-    width, depth = config.hidden_size, config.num_hidden_layers
-    inner = getattr(config, "intermediate_size", None)
-    layer = half * 4 * (inner if isinstance(inner, int) else 4 * width) + (24 + 4 * half) * width
-    return Estimate(state / shards, copies, layer + depth * 4 * width if checkpointing else depth * layer)
+    kept, depth = _kept_per_token(model, half), config.num_hidden_layers
+    kept = 2 * kept / depth + depth * 4 * config.hidden_size if checkpointing else kept
+    return Estimate(state / shards, copies, kept * (HEAP if ranks.device().type == "cpu" else 1))
 
 
-def token_budget(needed: Estimate, given: int | None) -> int:
-    """--micro-tokens, or else what fits the GPU with the least free memory. A run that cannot fit is refused."""
-    if ranks.device().type != "cuda":
-        return given or CPU_TOKENS
-    free = min(ranks.gather(torch.cuda.mem_get_info()[0]))
-    if needed.state > free:  # this part is a count, and the others are estimates
+def _kept_per_token(model: Any, size: int) -> float:
+    """Bytes for the backward pass, at `size` for a number. The factors are fitted to ten families of models.
+
+    What is kept follows the widths that go into and out of the matrices. Norms keep theirs in fp32.
+    """
+    experts, kept = 2 * getattr(model.config.get_text_config(), "num_experts_per_tok", 0), 0.0
+    for module in model.get_decoder().modules():
+        if isinstance(module, torch.nn.Conv1d):  # of a recurrent layer, whose plain torch kernels keep much
+            kept += 32 * module.in_channels
+        elif not isinstance(module, torch.nn.Embedding):
+            for weight in module.parameters(recurse=False):
+                kept += (size + 1.7) * sum(weight.shape[-2:]) * {2: 1, 3: experts}.get(weight.ndim, 0)
+    for layer in recurrent_layers(model):  # Mamba's attention within a chunk
+        kept += 8 * size * getattr(layer, "num_heads", 0) * getattr(layer, "chunk_size", 0)
+    return kept
+
+
+def token_budget(needed: Estimate, given: int | None, refuses: bool = True) -> int:
+    """--micro-tokens, or else what fits the device with the least free memory. A run that cannot fit is refused."""
+    free = min(ranks.gather(ranks.free_memory()))
+    if refuses and needed.state > free:  # this part is a count, and the others are estimates
         raise UserError(
-            f"The weights and the optimiser's state need {needed.state / 1e9:.1f} GB on each GPU, and {free / 1e9:.1f} "
-            "GB are free. Train an adapter with --lora-rank 16, or shard over more GPUs with --fsdp."
+            f"The weights and the optimiser's state need {needed.state / 1e9:.1f} GB on each device, and "
+            f"{free / 1e9:.1f} GB are free. Train an adapter with --lora-rank 16, or shard over more GPUs with --fsdp."
         )
     fitting = HEADROOM * (free - needed.state - needed.copies) / needed.per_token
+    most = MOST_TOKENS if ranks.device().type == "cuda" else CPU_TOKENS
     # In steps of 512, so that a resumed run mostly gets the same budget.
-    return given or min(MOST_TOKENS, max(FEWEST_TOKENS, int(fitting) // FEWEST_TOKENS * FEWEST_TOKENS))
+    tokens = given or min(most, max(FEWEST_TOKENS, int(fitting) // FEWEST_TOKENS * FEWEST_TOKENS))
+    if needed.total(tokens) > free:  # a CPU's run would be killed without a word
+        warn(f"Only {free / 1e9:.1f} GB are free. If that runs out, lower --micro-tokens, or add --lora-rank 16.")
+    return tokens
 
 
-def fitted_memory(source: Source, given: Memory, reference: bool = False, generates: bool = False) -> Memory:
-    """Say how much memory a run will need, and settle its --micro-tokens."""
+def fitted_memory(
+    source: Source, given: Memory, reference: bool = False, generates: bool = False, refuses: bool = True
+) -> Memory:
+    """Say how much memory a run will need, and settle its --micro-tokens. A dry run is not to be refused."""
     needed = memory_needed(source, given.lora_rank, given.fsdp, given.checkpointing, reference, generates)
-    tokens = token_budget(needed, given.micro_tokens)
-    say(needed.describe(tokens))
+    tokens = token_budget(needed, given.micro_tokens, refuses)
+    say(
+        f"Memory on each device in {'bf16' if has_bf16(source.precision) else 'fp32'}, estimated: "
+        f"{needed.total(tokens) / 1e9:.1f} GB. That is {needed.state / 1e9:.1f} for weights and optimiser state, "
+        f"{needed.copies / 1e9:.1f} for copies of weights, and {tokens * needed.per_token / 1e9:.1f} for the "
+        f"activations of {tokens:,} tokens."
+    )
     return Memory(tokens, given.checkpointing, given.lora_rank, given.fsdp)

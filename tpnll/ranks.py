@@ -5,13 +5,15 @@ Without torchrun there is one rank. torch is imported on use, because diagnosing
 
 import atexit
 import ctypes
+import gc
 import os
 import platform
+import re
 import shutil
 import signal
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -62,9 +64,40 @@ def check_compiler() -> None:
 def _keep_freed_memory() -> None:
     """glibc hands a pass's activations back to the system, and the next pass pays for every page again."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt, trim_threshold, most_mappings = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, -1)
-        mallopt(mmap_threshold, 2**25)  # where it would have risen to, had the first call not frozen it
+        mallopt(most_mappings, 0)
+
+
+def release_memory() -> None:
+    """After a model is dropped, so that what it held counts as free."""
+    import torch
+
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.get_device_module().empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def free_memory() -> float:
+    """The bytes that this rank can still take on its device."""
+    import torch
+
+    if device().type == "cuda":
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if device().type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError):
+        free = 1024 * _figure("/proc/meminfo", "MemAvailable:")
+    with suppress(OSError, IndexError):  # a container's limit, if there is one
+        free = min(free, _figure("/sys/fs/cgroup/memory.max") - _figure("/sys/fs/cgroup/memory.stat", "anon"))
+    return free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _figure(path: str, name: str = "") -> int:
+    return int(re.findall(rf"^{name}\s*(\d+)", Path(path).read_text(), re.M)[0])
 
 
 def leave() -> None:

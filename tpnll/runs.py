@@ -303,7 +303,7 @@ def check_files(folder: Path, record: dict[str, Any], logs: Iterable[Path]) -> N
 # The run
 
 
-def _out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "allocate memory"))
 
 
@@ -460,7 +460,7 @@ class Run:
                 _update_json(path, {"base_model_name_or_path": self.source.weights})
 
     def _explain(self, error: Exception) -> None:
-        if _out_of_memory(error):
+        if is_out_of_memory(error):
             workers = " or, if it struck in generation, --workers," if "workers" in self.flags else ""
             raise UserError(
                 f"Out of memory. Lower --micro-tokens (now {self.flags['micro_tokens']}){workers} and add --resume. If "
@@ -516,7 +516,7 @@ class Run:
         try:
             self.model.restore_optimizer(self.optimizer, self.latest / "optimizer")
         except (IndexError, KeyError, RuntimeError, SafetensorError) as error:
-            if _out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             raise UserError(
                 f"{self.latest}/optimizer is missing or damaged ({error}). Restore it, or put back a later checkpoint. "

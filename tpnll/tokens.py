@@ -438,7 +438,7 @@ class Source:
     style: Style
     template: Template
     width: int
-    precision: str | None = None  # "bf16" or "fp32", if one of our runs trained it
+    precision: str | None = None  # "bf16" or "fp32" as one of our runs trained it, else "bf16" if it is stored so
 
 
 class Example(NamedTuple):

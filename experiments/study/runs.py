@@ -16,13 +16,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from experiments.jobs import ROOT, call, make_missing
 from experiments.study import figures, plan
 from experiments.study.measures import Materials
 from experiments.study.plan import DEVELOPMENT_SEED, GENERALIST, Run
-from tpnll import models
+from tpnll import models, ranks
 from tpnll.cli import UserError, flag, say
 from tpnll.envs.rollouts import Environments, Playing
 from tpnll.episodes import Prompting
@@ -92,7 +90,7 @@ class Study:
             "updates": {key: [update[key] for update in updates] for key in KEPT_METRICS if key in updates[0]},
             "worlds": materials.measure(models.locate(str(folder), Prompting())),
         }
-        torch.cuda.empty_cache()
+        ranks.release_memory()
         if diagnoses(run):
             found["diagnosis"] = self.diagnose(folder, materials)
         return found

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 from support import corridor
-from support.tiny import CHATML, naive_nll, save_tiny, tiny_model, tiny_tokenizer
+from support.tiny import CHATML, RECURRENT, naive_nll, save_tiny, tiny_model, tiny_tokenizer
 from transformers import GenerationConfig, MambaConfig, MambaForCausalLM
 
 from tpnll import models
@@ -40,7 +40,8 @@ def played(environments, source, temperature=0.0):
 @pytest.mark.parametrize(
     ("architecture", "template", "style"),
     [
-        *[(name, CHATML, "chat") for name in ("llama", "gpt2", "mistral", "gemma2", "gemma3_text", "lfm2", "bloom")],
+        *[(name, CHATML, "chat") for name in ("llama", "gpt2", "mistral", "gemma2", "gemma3_text", "gpt_oss", "bloom")],
+        *[(name, template, "chat") for name in RECURRENT for template in (CHATML, FORGETFUL)],
         *[(name, FORGETFUL, "chat") for name in ("qwen3", "llama", "mistral")],
         *[(name, CHATML, "window") for name in ("llama", "gemma2")],
     ],
@@ -61,9 +62,10 @@ def test_greedy_rollouts_equal_generate(environments, tmp_path, architecture, te
             assert turn.cut_off == (expected[-1] not in stops)
 
 
-def test_slots_that_trade_and_outgrow_their_prefixes():
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "bloom", *RECURRENT])
+def test_slots_that_trade_and_outgrow_their_prefixes(architecture):
     """Short random prompts over few tokens, so that slots copy from ones that the same call overwrites."""
-    model, plain = tiny_model(), tiny_model()
+    model, plain = tiny_model(architecture), tiny_model(architecture)
     decoder, generator = Decoder(model, 4, ()), torch.Generator().manual_seed(0)
     stems = torch.randint(97, (3, 150), generator=generator).tolist()
     for turn in range(1, 11):
@@ -84,7 +86,7 @@ def passes_of(model):
     return seen
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral", "gemma2", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "lfm2"])
 def test_right_wrong_and_edited_drafts_leave_the_replies_as_they_are(architecture, monkeypatch):
     model, plain, rng = tiny_model(architecture), tiny_model(architecture, attention="eager"), random.Random(0)
     decoder, stops = Decoder(model, 6, [3, 40]), [3, 40]
@@ -123,7 +125,7 @@ def test_a_scored_reply_that_the_model_is_sure_of_is_not_written_again(tmp_path,
         ((_, answer),) = LocalAgent(source, model).answer([Question(step_of(prompt, scored), scored=(scored,))])
         assert answer["content"] == source.template.decode(expected).removesuffix("<|im_end|>")
         assert answer["cut_off"] == (limit == 3) and answer["usage"]["completion_tokens"] == len(expected)
-    assert len(seen) == 1
+    assert len(seen) == 2 and seen[0] == 1  # one token shows the cache's size
 
 
 def test_long_prompts_take_several_passes():
@@ -142,8 +144,9 @@ def test_a_model_with_another_kind_of_cache():
     assert Decoder(model.eval(), 1, ()).generate({0: Job(prompt, 5)})[0] == generate(model, prompt, 5)
 
 
-def test_a_shared_prefix_is_computed_once():
-    model, stem = tiny_model(), list(range(50))
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", *RECURRENT])
+def test_a_shared_prefix_is_computed_once(architecture):
+    model, stem = tiny_model(architecture), list(range(50))
     decoder, seen = Decoder(model, 4, ()), passes_of(model)
     prompts = [[*stem, 60 + slot, 70] for slot in range(4)]
     replies = decoder.generate({slot: Job(prompts[slot], 3) for slot in range(4)})
@@ -151,6 +154,13 @@ def test_a_shared_prefix_is_computed_once():
     seen.clear()
     decoder.generate({slot: Job([*prompts[slot], *replies[slot], 80, 81], 1) for slot in range(4)})
     assert seen == [4 * 3]  # the reply's last token, and the two after it
+
+
+def test_a_model_that_cannot_share_still_decodes_in_one_batch():
+    model, jobs = tiny_model("bloom"), {slot: Job([*range(5 + slot)], 3) for slot in range(4)}
+    seen = passes_of(model)
+    Decoder(model, 4, ()).generate(jobs)
+    assert seen == [4 * 8, 4, 4]
 
 
 @pytest.mark.parametrize(("architecture", "temperature"), [("llama", 1.0), ("gemma2", 0.5)])

@@ -9,12 +9,10 @@ import pytest
 import torch
 from support import ROOT
 from support.jobs import Commands, lines, overridden, succeed
-from support.tiny import kitchen_records, save_tiny, write_records
+from support.tiny import kitchen_records, write_records
 
-from tpnll import models, ranks, train_sft
+from tpnll import ranks
 from tpnll.cli import UserError
-from tpnll.parallel import Estimate, Model, memory_needed, token_budget
-from tpnll.tokens import Example
 
 
 @pytest.mark.skipif(bool(torch.version.cuda) and not torch.cuda.is_available(), reason="only a CPU build can pretend")
@@ -64,45 +62,3 @@ def test_what_triton_lacks_is_named_with_the_way_around_it(monkeypatch, tmp_path
     for switch in ("TPNLL_TRITON", "TPNLL_FLEX"):
         monkeypatch.setenv(switch, "0")
     ranks.check_compiler()
-
-
-def test_the_token_budget_fits_the_free_memory_and_a_model_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(ranks, "device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80e9, 80e9))
-    tokens = token_budget(Estimate(17e9, 16e9, 8e6), None)
-    assert 0.5 * 47e9 < tokens * 8e6 < 47e9 and token_budget(Estimate(17e9, 0, 8e6), 100) == 100
-    with pytest.raises(UserError, match=r"131\.0 GB on each GPU.*--lora-rank"):
-        token_budget(Estimate(131e9, 0, 8e6), None)
-
-
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_the_estimate_is_near_what_the_backward_pass_keeps(tmp_path, monkeypatch, dtype):
-    monkeypatch.setenv("TPNLL_DTYPE", dtype)
-    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 8, "num_key_value_heads": 1}
-    source = models.locate(save_tiny(tmp_path, "qwen3", **sizes), train_sft.Settings())
-    model = Model(source, train_sft.Settings(), trainable=True)
-
-    def kept_bytes(tokens):
-        kept = {}
-
-        def keep(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            model.nll([[1] * tokens], [[2]])
-        return sum(storage.nbytes() for storage in kept.values())
-
-    measured = (kept_bytes(250) - kept_bytes(150)) / 100
-    assert memory_needed(source, 0, False, False).per_token == pytest.approx(measured, rel=0.2)
-
-
-@pytest.mark.filterwarnings("ignore:.*cannot share prefixes")
-def test_a_model_that_cannot_share_keeps_to_the_token_budget(tmp_path):
-    settings, passes = train_sft.Settings(micro_tokens=300, lam=0), []
-    model = Model(models.locate(save_tiny(tmp_path, "lfm2"), settings), settings, trainable=True)
-    episodes = [[Example(i, [1] * 90 + [i], None, [2, 3], slice(None)) for i in range(12)]]
-    assert len(model.micro_batches(episodes)) == 4  # as one tree they are 126 nodes
-    model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: passes.append(inputs[0].numel()))
-    train_sft.forward_backward(model, episodes, settings, 0)
-    assert max(passes) <= 300 and sum(passes) == model.scorer.tokens

@@ -1,5 +1,6 @@
 """A checkpoint, its export and GRPO's sampler are all the model that was trained, in either precision."""
 
+import json
 import os
 import signal
 
@@ -15,6 +16,7 @@ from tpnll.episodes import Prompting
 from tpnll.kernels.scorer import reply_nll
 from tpnll.kernels.shared_prefix import to_device
 from tpnll.parallel import Model
+from tpnll.runs import CHECKSUMS, NOTE
 from tpnll.train_grpo import Sampler
 
 TOKENS = torch.arange(5, 40)[None]
@@ -50,6 +52,7 @@ def test_every_way_to_open_a_run_gives_what_it_trained(tmp_path, monkeypatch, pr
     folders = [tmp_path / "out"] + [tmp_path / "run/step-000004"] * (not lora_rank)
     plain = [AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
     assert {model.dtype for model in plain} == {torch.bfloat16 if is_rounded else torch.float32}
+    monkeypatch.setenv("TPNLL_DTYPE", "fp32")
     opened = [AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32) for folder in folders]
     for model in [*opened, load_frozen(models.locate(str(tmp_path / "run"), Prompting()))]:
         assert relative(model(TOKENS).logits, network(TOKENS).logits) < 1e-5
@@ -62,6 +65,33 @@ def test_a_gpu_does_not_round_a_run_that_trained_in_fp32(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.nn.Module, "to", lambda model, _: model)
     assert [LocalAgent(source).model.dtype for source in sources] == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    ("stored_in", "processor_has_bf16", "expected"),
+    [(torch.bfloat16, True, "bf16"), (torch.bfloat16, False, "fp32"), (torch.float32, True, "fp32")],
+)
+def test_a_cpu_takes_bf16_where_that_rounds_no_weight(tmp_path, monkeypatch, stored_in, processor_has_bf16, expected):
+    monkeypatch.setattr(ranks, "device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: processor_has_bf16)
+    trained(tmp_path, monkeypatch, "", base_dtype=stored_in)
+    assert models.locate(str(tmp_path / "run"), Prompting()).precision == expected
+
+
+@pytest.mark.parametrize("is_noted", [True, False])
+def test_an_fp32_run_resumes_and_is_diagnosed_in_fp32_where_bf16_is_the_default(tmp_path, monkeypatch, is_noted):
+    monkeypatch.setattr(ranks, "device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    trained(tmp_path, monkeypatch, "fp32")
+    if not is_noted:  # as earlier releases saved it
+        path = tmp_path / "run/step-000004" / NOTE
+        path.with_name(CHECKSUMS).unlink()
+        path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "precision"}))
+    base, run = (models.locate(str(tmp_path / name), Prompting()) for name in ("base", "run"))
+    assert [LocalAgent(source).model.dtype for source in (base, run)] == [torch.bfloat16, torch.float32]
+    files = {"model": str(tmp_path / "base"), "data": str(tmp_path / "log.jsonl"), "out": str(tmp_path / "run")}
+    train_sft.main(train_sft.Settings(**files, lam=0, lr=2e-4, epochs=3, resume=True))
+    assert json.loads((tmp_path / "run/step-000006" / NOTE).read_text())["precision"] == "fp32"
 
 
 @pytest.mark.parametrize(("flags", "world"), [("", 1), ("--fsdp", 2)])
@@ -79,7 +109,7 @@ def test_the_sampler_has_all_of_a_small_adapter_in_bf16(tmp_path, monkeypatch):
     model = Model(models.locate(save_tiny(tmp_path), settings), settings, trainable=True)
     for weight in model.weights.values():
         weight.detach().normal_(std=0.01)
-    with models.autocast():
+    with models.autocast("bf16"):
         found = reply_nll(Sampler(model).refreshed(), [[1, 2, 3]], [[4, 5]])[0]
     assert torch.equal(found, model.nll([[1, 2, 3]], [[4, 5]])[0])
 

@@ -306,9 +306,9 @@ def qwen3_8b_bytes(model, world, lora_rank, path):
     source = replace(models.locate(model, settings), weights=str(Path(path).parent))
     shard = parallel.shard
 
-    def shard_with_a_real_mesh(scorer):
+    def shard_with_a_real_mesh(*arguments):
         with torch.device("cpu"):
-            shard(scorer)
+            shard(*arguments)
 
     parallel.shard = shard_with_a_real_mesh
     with torch.device("meta"):

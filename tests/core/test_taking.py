@@ -202,7 +202,8 @@ def test_export_has_the_merged_weights_the_style_and_the_stop_token(job, tmp_pat
     settings = export.Settings(str(tmp_path / "lora"), str(tmp_path / "model"))
     export.main(settings)
     exported = AutoModelForCausalLM.from_pretrained(settings.out)
-    expected = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "lora/step-000001").merge_and_unload()
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "lora/step-000001", dtype=torch.float32)
+    expected = adapted.merge_and_unload()
     torch.testing.assert_close(exported.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert exported.generation_config.eos_token_id == [tiny_tokenizer().eos_token_id]
     assert models.locate(settings.out, Prompting()).style.prompt == "window"

@@ -160,7 +160,7 @@ def test_a_logs_reasoning_trains_in_its_channel(data, name):
 def test_a_local_model_answers_as_an_endpoint_does(tmp_path, monkeypatch):
     tokenizer = tokenizer_for(real_template("mistral_medium_3_5"))
     agent = LocalAgent(models.locate(save_tiny(tmp_path, tokenizer=tokenizer), Prompting()))
-    question = Question(Step((ASK, calling(SHORT)), 1, TOOLS))
+    question, agent._slot_bytes = Question(Step((ASK, calling(SHORT)), 1, TOOLS)), (1, 0)
     for arguments, kind in ('{"times": 2}', "action"), ('{"times": ', "unparsed"):
         tokens = tokenizer.encode(f"[TOOL_CALLS]warm[ARGS]{arguments}</s>")
         monkeypatch.setattr(

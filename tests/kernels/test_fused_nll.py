@@ -1,13 +1,9 @@
-import json
-import os
-import subprocess
 import sys
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT
 from support.tiny import relative
 
 from tpnll.kernels import fused_nll
@@ -126,17 +122,3 @@ def test_bad_arguments_are_refused():
         token_nll(hidden, weight, torch.tensor([0]))
     with pytest.raises(ValueError, match="temperature"):
         token_nll(hidden, weight, torch.tensor([0, 1]), temperature=0)
-
-
-@needs_triton
-@pytest.mark.parametrize(("capability", "shared_limit"), [(80, 163 * 1024), (90, 227 * 1024)])
-def test_the_kernels_compile_without_spills(capability, shared_limit):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tests/support/compile_kernels.py", str(capability)]
-    done = subprocess.run(command, env=environment | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    builds = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(builds) == 4 * sum(map(len, fused_nll.TILES.values()))
-    for build in builds:
-        assert build["shared"] <= shared_limit and build["stack"] == 0, build
-        assert build["wgmma"] == (capability == 90 and build["dtype"] == "bf16"), build

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.tiny import ARCHITECTURES, flat_gradient, naive_nll, relative, tiny_model
+from support.tiny import ARCHITECTURES, RECURRENT, flat_gradient, naive_nll, relative, tiny_model
 from torch.nn.attention.flex_attention import create_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,7 +16,7 @@ from tpnll.kernels.scorer import Scorer, paired_nll
 from tpnll.kernels.shared_prefix import Stem, TokenTree, hidden_states, takes_layouts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-UNSHARED = {"lfm2", "bloom"}
+UNSHARED = {"bloom"}
 
 
 def steps(seed=0, episodes=2, length=3):
@@ -73,6 +73,34 @@ def test_both_branches_the_loss_and_the_gradient_equal_separate_passes(architect
     assert relative(flat_gradient(model), flat_gradient(plain)) < 1e-5
 
 
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=6))
+@settings(max_examples=25)
+@torch.no_grad()
+def test_a_recurrent_model_walks_any_tree(sequences):
+    model, tree = tiny_model("qwen3_5_text").to(DEVICE), TokenTree(sequences)
+    hidden = hidden_states(model, tree)
+    assert takes_layouts(model) and all(length > 1 for _, length in tree.walk[2])
+    for sequence, nodes in zip(sequences, tree.nodes, strict=True):
+        assert relative(hidden[nodes], model.base_model(torch.tensor([sequence], device=DEVICE))[0][0]) < 1e-5
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_attention_in_bf16_is_near_fp64_even_where_scores_run_to_thousands(is_slow, monkeypatch):
+    monkeypatch.setattr(shared_prefix, "SLOW_BF16_SDPA", is_slow)
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, heads, 150, 16).bfloat16() for heads in (4, 2, 2))
+    query[..., 0] = key[..., 0] = 100  # adds 2,500 to every score, which must change no weight
+    ours, exact = (
+        [part.to(dtype).clone().requires_grad_() for part in (query, key, value)]
+        for dtype in (torch.bfloat16, torch.float64)
+    )
+    found = shared_prefix.Attention(0, 0.25, None, None)(*ours)
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)
+    (found.square().sum() + expected.square().sum()).backward()
+    assert relative(found, expected) < 1e-2
+    assert all(relative(a.grad[..., 1:], b.grad[..., 1:]) < 3e-2 for a, b in zip(ours, exact, strict=True))
+
+
 def test_a_window_that_only_the_mask_knows_is_kept():
     vanilla, swapped, replies = steps()
     model = tiny_model("phimoe")
@@ -81,8 +109,8 @@ def test_a_window_that_only_the_mask_knows_is_kept():
 
 
 def test_a_model_that_cannot_share_says_so():
-    with pytest.warns(UserWarning, match="Lfm2ForCausalLM cannot share"):
-        paired_nll(tiny_model("lfm2"), *steps())
+    with pytest.warns(UserWarning, match="BloomForCausalLM cannot share"):
+        paired_nll(tiny_model("bloom"), *steps())
 
 
 def test_there_is_one_backbone_pass_and_one_kernel_launch(monkeypatch):
@@ -131,7 +159,7 @@ def test_what_is_kept_for_the_backward_pass_is_linear_in_the_tree(architecture, 
     assert bytes_per_node(60) < 1.15 * bytes_per_node(6)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss", *RECURRENT])
 def test_a_stem_under_several_trees_gives_the_gradient_of_separate_passes(architecture, monkeypatch):
     monkeypatch.setattr(shared_prefix, "CHUNK", 4)
     shared_prefix._corner.cache_clear()
@@ -185,7 +213,9 @@ def test_the_block_mask_shows_each_node_its_ancestors(stretches, stem, window):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(("architecture", "compiled"), [("qwen3", True), ("mistral", False), ("gemma2", False)])
+@pytest.mark.parametrize(
+    ("architecture", "compiled"), [("qwen3", True), ("mistral", False), ("gemma2", False), ("gpt_oss", False)]
+)
 def test_flex_attention_is_one_call_a_layer_and_equals_separate_passes(architecture, compiled, monkeypatch):
     """A CPU has only its forward pass."""
     (vanilla, swapped, replies), calls = steps(length=25), []
@@ -193,7 +223,7 @@ def test_flex_attention_is_one_call_a_layer_and_equals_separate_passes(architect
     assert takes_layouts(model)
     flex = shared_prefix._compiled_flex() if compiled or DEVICE == "cuda" else flex_attention
     monkeypatch.setattr(shared_prefix, "_uses_flex", lambda _: True)
-    monkeypatch.setattr(shared_prefix, "_compiled_flex", lambda: lambda *args: calls.append(1) or flex(*args))
+    monkeypatch.setattr(shared_prefix, "_compiled_flex", lambda: lambda *a, **k: calls.append(1) or flex(*a, **k))
     with torch.set_grad_enabled(DEVICE == "cuda"):
         ours = Scorer(model)
         ours.stem = Stem(model, vanilla[0][:6])

@@ -2,11 +2,13 @@ import json
 import math
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from support import ROOT
 from support.templates import STYLES, tokenizer_for
 from support.tiny import (
     CHATML,
@@ -23,6 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tpnll import models
 from tpnll.cli import launch
 from tpnll.episodes import Style, styled
+from tpnll.kernels import shared_prefix
 from tpnll.kernels.losses import floor_loss
 from tpnll.logs.trajectories import read_episodes
 from tpnll.train_sft import Settings, main
@@ -112,6 +115,25 @@ def test_the_metrics_and_the_gradient_equal_separate_passes(files, train, gradie
         shutil.rmtree("cache", ignore_errors=True)
         check(train(prompt=prompt, span=span, lam=2.0, eps=0.01, micro_tokens=budget)[0], expected)
         assert relative(gradients[-1], gradient) < 1e-5
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "gpt_oss"])
+def test_a_hybrid_trains_as_if_nothing_were_shared(train, gradients, tmp_path, monkeypatch, architecture, lora_rank):
+    flags = {"model": save_tiny(tmp_path / "hybrid", architecture), "lora_rank": lora_rank, "micro_tokens": 500}
+    shared = train(**flags)[0]
+    monkeypatch.setattr(shared_prefix, "_install", lambda _: False)
+    with pytest.warns(UserWarning, match="cannot share"):
+        alone = train(**flags)[0]
+    assert shared["loss"] == pytest.approx(alone["loss"], rel=1e-5) and shared["tokens"] < alone["tokens"]
+    assert relative(gradients[0], gradients[-1]) < 1e-5
+
+
+def test_the_warning_about_a_slow_kernel_is_shown(files, tmp_path):
+    model = save_tiny(tmp_path / "hybrid", "qwen3_5_text")
+    command = f"train_sft.py --model {model} --data {files['data']} --lam 0 --max-steps 1 --out {tmp_path}/run"
+    done = subprocess.run([sys.executable, *command.split()], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "causal_conv1d" in done.stderr
 
 
 @pytest.mark.parametrize("borrowed", [False, True])

@@ -126,11 +126,13 @@ def test_the_floor_trainer_gives_the_updates_of_train_sft(script, tmp_path, size
     assert_same_updates(tmp_path, script[1])
 
 
-@pytest.mark.parametrize(("architecture", "count"), [("mixtral", 1), ("gpt_oss", 2)])  # the second pads its rows
+@pytest.mark.parametrize(("architecture", "count"), [("mixtral", 1), ("gpt_oss", 2)])  # two rows are to be padded
 def test_a_mixture_of_experts_gets_its_auxiliary_loss(folders, tmp_path, monkeypatch, architecture, count):
     tokenizer = AutoTokenizer.from_pretrained(folders[0])
     monkeypatch.setitem(ARCHITECTURES, architecture, SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2})
     model, logs = tiny_model(architecture, vocab_size=len(tokenizer)), []
+    if count > 1:
+        model._takes_layouts = False
     for weight in 0, 3:
         config = trl.SFTConfig(str(tmp_path), max_steps=1, learning_rate=0, router_aux_loss_coef=weight, **QUIET)
         dataset = datasets.Dataset.from_list(

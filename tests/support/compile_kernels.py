@@ -12,7 +12,8 @@ from triton.backends.compiler import GPUTarget
 
 from tpnll.kernels.fused_nll import COLUMNS, TILES, _backward_kernel, _forward_kernel
 
-TYPED = [(dtype, tile) for dtype, size in (("bf16", 2), ("fp32", 4)) for tile in TILES[size]]
+SIZES = {"bf16": 2, "fp32": 4} if int(sys.argv[1]) >= 80 else {"fp32": 4}
+TYPED = [(dtype, tile) for dtype, size in SIZES.items() for tile in TILES[size]]
 
 for kernel, (dtype, (rows, depth, warps, stages)), plain in itertools.product(
     [_forward_kernel, _backward_kernel], TYPED, [True, False]

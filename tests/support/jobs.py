@@ -4,6 +4,7 @@ import faulthandler
 import json
 import multiprocessing
 import os
+import re
 import resource
 import runpy
 import signal
@@ -144,7 +145,8 @@ def launch(command, *hooks, world=1, cache=None):
     """Each rank's exit. A hook is a function and its arguments, and every rank calls it before the script."""
     with tempfile.TemporaryDirectory() as folder:
         shared = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
-        shared["TPNLL_CACHE"] = str(cache or folder)
+        outs = re.findall(r"--out (/\S+)", command)  # a resumed run finds its reference's scores, and no other's
+        shared["TPNLL_CACHE"] = str(cache or (Path(os.environ["TPNLL_CACHE"], cli.digest(outs)) if outs else folder))
         logs = [Path(folder, f"{rank}.log") for rank in range(world)]
         processes = [
             FORKS.Process(target=_rank, args=(command, shared | {"RANK": str(rank)}, log, hooks))

@@ -7,24 +7,17 @@ GPU kernel is right, compiles or fits: attention is a dense stand-in, and Triton
 memory, streams or NCCL. It relies on private parts of the pinned torch.
 """
 
-import ctypes
-import importlib.util
 import json
 import os
 import runpy
-import subprocess
 import sys
-import tempfile
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 HERE = Path(__file__).parent
-if PRETENDS := os.environ.get("TRITON_INTERPRET") == "1":  # the device must exist before torch is imported
-    home = Path(importlib.util.find_spec("torch").origin).parent
-    with tempfile.TemporaryDirectory() as folder:
-        flags = f"-std=c++20 -shared -fPIC -I{home}/include -L{home}/lib -lc10 -ltorch_cpu -Wl,-rpath,{home}/lib"
-        subprocess.run(["g++", HERE / "pretend_cuda.cpp", *flags.split(), "-o", f"{folder}/device.so"], check=True)
-        ctypes.CDLL(f"{folder}/device.so")
+if PRETENDS := os.environ.get("TRITON_INTERPRET") == "1":
+    import absent_card  # noqa: F401
 
 import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
@@ -108,6 +101,9 @@ def pretend():
     for owner, name, stand_in in [
         (torch.cuda, "_lazy_init", lambda: None),
         (torch.cuda, "get_device_capability", lambda *_: (9, 0)),
+        (torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(shared_memory_per_block_optin=232_448)),
+        (torch.cuda, "memory_reserved", lambda: 0),
+        (torch.cuda, "memory_allocated", lambda: 0),
         (torch.cuda, "is_bf16_supported", lambda *_, **__: True),
         (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "mem_get_info", lambda: (80e9, 80e9)),

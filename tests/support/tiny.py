@@ -31,8 +31,16 @@ ARCHITECTURES = {
     "granite": SIZES | {"logits_scaling": 3.0},
     "phi": SIZES,
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": SIZES
+    | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
+    | {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "granitemoehybrid": SIZES
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 48}
+    | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "gpt_oss": SIZES | {"head_dim": 16, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
+RECURRENT = ["lfm2", "qwen3_5_text", "granitemoehybrid"]
 
 
 def tiny_model(architecture="llama", seed=0, vocab_size=97, attention=None, **overrides):
@@ -42,6 +50,9 @@ def tiny_model(architecture="llama", seed=0, vocab_size=97, attention=None, **ov
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
+    for name, weight in model.named_parameters():
+        if name.endswith(".A_log"):  # as initialised, a state fades too fast for a wrong one to show
+            torch.nn.init.constant_(weight, -3.0)
     return model
 
 

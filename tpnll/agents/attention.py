@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tpnll.agents.decoding import Decoder, Prompts
 from tpnll.agents.regions import KEYS
-from tpnll.kernels.shared_prefix import Attention
+from tpnll.kernels.shared_prefix import Attention, Recurrence
 
 
 class Watched(Prompts):
@@ -42,6 +42,8 @@ class Watched(Prompts):
         for slot, names in self.keys.items():
             rows, keys = query[:, :, self.rows[slot]], stored[slot : slot + 1, :, : len(names)]
             weights = attention.weights(rows, keys, attention.mask(rows, keys)).mean((0, 1, 2))
+            if attention.sinks is not None:  # they do the first token's job
+                weights[0] += 1 - weights.sum()
             self.layers[slot].append(weights.new_zeros(len(KEYS)).index_add_(0, names, weights))
         return output
 
@@ -68,7 +70,10 @@ class Knockout:
         mask = attention.mask(query, key)
         for span in self.spans:
             mask[max(0, span.stop - self.start) :, span.start : span.stop] = False
-        return attention(query, key, value, mask)
+        return attention.masked(query, key, value, mask)
+
+    def recur(self, recurrence: Recurrence, hidden: Tensor) -> Tensor:
+        raise NotImplementedError("A recurrent layer would carry the span on.")
 
 
 def knockouts(regions: list[str], seed: str) -> list[list[range]]:

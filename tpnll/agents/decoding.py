@@ -2,26 +2,39 @@
 
 A greedy reply is guessed ahead, from drafts, recent replies and its own prompt. One pass checks the whole guess,
 and only what the model would have chosen is kept. So a guess changes the time, and never the reply.
+
+A recurrent layer cannot step back. So such a model gets no guesses, and its state is kept where prompts may part.
 """
 
 import math
 import random
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache
 
+from tpnll.agents.padding import PaddedBatch, padded_batches
 from tpnll.kernels.scorer import causal_model, head_of
-from tpnll.kernels.shared_prefix import Attention, backbone, shared_length, takes_layouts
+from tpnll.kernels.shared_prefix import (
+    Attention,
+    Recurrence,
+    Segment,
+    State,
+    backbone,
+    recurrent_layers,
+    shared_length,
+    takes_layouts,
+)
 from tpnll.models import autocast, linear
 
 MATCHES = (16, 8, 4, 2)  # tokens; a guess is as long as the match that it follows
 CPU_ROWS = 4  # one attention call pads each slot to the longest guess, and a CPU pays for that padding
+STATES = 8  # of a recurrent model, in each slot: the earliest, which slots share, and the latest
+HEADER = 8  # tokens at a prompt's end that the next turn may lack, such as Qwen3.5's empty thought
 
 
 class Job(NamedTuple):
@@ -55,13 +68,15 @@ class Decoder:
         slots: int,
         stop_tokens: Collection[int],
         temperature: float = 0.0,
-        trained_in: str | None = None,
+        precision: str | None = None,
     ) -> None:
         self.model, self.stop_tokens, self.temperature = causal_model(model), stop_tokens, temperature
-        self.trained_in = trained_in
+        self.precision = precision
         self.held: list[list[int]] = [[] for _ in range(slots)]  # the tokens whose keys and values each slot holds
         self.cache: dict[tuple[int, int], Tensor] = {}  # (layer, key or value) → [slots, Hkv, capacity, d]
-        self.own_caches: dict[int, dict[str, Cache]] = {}  # for models that take no layouts
+        self.is_recurrent = bool(recurrent_layers(self.model))
+        self.states: list[dict[int, State]] = [{0: {}} for _ in range(slots)]  # by the number of tokens before each
+        self.batches: list[PaddedBatch] = []  # for models that take no layouts
         self.needed = 0  # the longest prompt so far, so that the cache grows once and not with each pass
         self.recent: deque[str] = deque(maxlen=64)  # replies, each after the end of its prompt
 
@@ -73,7 +88,7 @@ class Decoder:
         texts = {slot: spelled(job.prompt) for slot, job in jobs.items()}
         going, fresh = sorted(jobs), True
         self.needed = max([self.needed, *(len(job.prompt) for job in jobs.values())])
-        with autocast(self.trained_in):
+        with autocast(self.precision):
             while len(going) > leave:
                 guesses = {slot: self._guess(texts[slot], jobs[slot], replies[slot]) for slot in going}
                 sequences = {slot: jobs[slot].prompt + replies[slot] + guesses[slot] for slot in going}
@@ -92,7 +107,7 @@ class Decoder:
 
     def _guess(self, text: str, job: Job, reply: list[int]) -> list[int]:
         """It leaves the reply's last token to the model."""
-        if self.temperature or not takes_layouts(self.model):
+        if self.temperature or self.is_recurrent or not takes_layouts(self.model):
             return []
         guess = continuation(text, [*map(spelled, job.drafts), text, *self.recent])
         return list(takewhile(lambda token: token not in self.stop_tokens, guess[: job.limit - len(reply) - 1]))
@@ -110,7 +125,8 @@ class Decoder:
     def _last_hidden(self, sequences: dict[int, list[int]], rows: dict[int, int], fresh: bool) -> Tensor:
         """Each sequence's last `rows`, end to end: [rows, D]. Unless it is fresh, its slot holds all before those."""
         if not takes_layouts(self.model):
-            return torch.stack([self._alone(slot, tokens, fresh) for slot, tokens in sequences.items()])
+            self.batches = padded_batches(self.model, sequences) if fresh else self.batches
+            return torch.cat([batch.last_hidden(sequences) for batch in self.batches if batch.serves(sequences)])
         is_cpu = self.model.device.type == "cpu"
         if not fresh and (not is_cpu or max(rows.values()) <= CPU_ROWS):
             return backbone(self.model, NextTokens(self, sequences, rows))
@@ -122,13 +138,9 @@ class Decoder:
             found += [part[-rows[slot] :] for part, (slot, *_) in zip(parts, layout.runs, strict=True)]
         return torch.cat(found)
 
-    def _alone(self, slot: int, tokens: list[int], fresh: bool) -> Tensor:
-        """On the model's own cache, which goes back under the name that it came with: that varies by version."""
-        cache = {} if fresh else self.own_caches[slot]
-        new = torch.tensor([tokens[-1:] if cache else tokens], device=self.model.device)
-        output = self.model.base_model(new, use_cache=True, **cache)
-        self.own_caches[slot] = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        return output[0][0, -1]
+    def reusable(self, slot: int, shared: int) -> int:
+        """How many of a slot's first `shared` tokens need not be computed again."""
+        return max(place for place in self.states[slot] if place <= shared) if self.is_recurrent else shared
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, with room for what the slots hold."""
@@ -139,6 +151,17 @@ class Decoder:
             if (capacity := self.cache[layer, part].shape[2]) < length:
                 self.cache[layer, part] = F.pad(self.cache[layer, part], (0, 0, 0, length * 5 // 4 + 64 - capacity))
         return self.cache[layer, 0], self.cache[layer, 1]
+
+
+def slot_bytes(model: Any, precision: str | None) -> tuple[float, float]:
+    """What a slot takes for each token, and for its recurrent states, from a pass over one token."""
+    trial = Decoder(model, 1, (), 0.0, precision)
+    if not takes_layouts(trial.model):
+        config = trial.model.config.get_text_config()
+        return 2 * config.num_hidden_layers * config.hidden_size * trial.model.dtype.itemsize, 0
+    trial.generate({0: Job([0], 1)})
+    state = [part for layer in trial.states[0].get(1, {}).values() for part in layer.values()]
+    return sum(part[0, :, 0].nbytes for part in trial.cache.values()), STATES * sum(part.nbytes for part in state)
 
 
 class Prompts:
@@ -152,16 +175,35 @@ class Prompts:
     ) -> None:
         """The last `anew` tokens of each prompt are computed in any case."""
         self.decoder, self.runs, self.lengths = decoder, [], list[int]()
+        self.segments: list[Segment] = []
         for slot, prompt in prompts.items():
             if sum(self.lengths) >= enough:
                 break
             shared = [shared_length(held, prompt[: -anew[slot]]) for held in decoder.held]
-            source = slot if shared[slot] == max(shared) else shared.index(max(shared))
-            self.runs.append((slot, source, shared[source], len(prompt)))
-            self.lengths.append(len(prompt) - shared[source])
+            reusable = [decoder.reusable(other, length) for other, length in enumerate(shared)]
+            start = max(reusable)
+            source = slot if reusable[slot] == start else reusable.index(start)
+            self.runs.append((slot, source, start, len(prompt)))
+            self.lengths.append(len(prompt) - start)
             decoder.held[slot] = prompt
+            if decoder.is_recurrent:
+                forks = {shared_length(prompt, prompts[other][: -anew[other]]) for other in prompts if other > slot}
+                self._keep_states({*forks, max(shared), len(prompt) - anew[slot] - HEADER})
         self.tokens = torch.tensor([token for slot, _, start, _ in self.runs for token in prompts[slot][start:]])
         self.positions = torch.cat([torch.arange(start, end) for _, _, start, end in self.runs])
+
+    def _keep_states(self, places: set[int]) -> None:
+        """Cut the latest run at these places, and give its slot the states there."""
+        slot, source, start, end = self.runs[-1]
+        states = {place: state for place, state in self.decoder.states[source].items() if place <= start}
+        for before, after in pairwise([start, *sorted(place for place in places if start < place < end), end]):
+            states[after] = {}
+            self.segments.append(Segment(after - before, [states[before]], [states[after]]))
+        kept = list(states)[: STATES // 2] + list(states)[-STATES // 2 :]
+        self.decoder.states[slot] = {place: states[place] for place in kept}
+
+    def recur(self, recurrence: Recurrence, hidden: Tensor) -> Tensor:
+        return recurrence(hidden, self.segments)
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stores, outputs = self.decoder.store(attention.layer, key, value), []
@@ -181,8 +223,11 @@ class NextTokens:
 
     def __init__(self, decoder: Decoder, sequences: dict[int, list[int]], rows: dict[int, int]) -> None:
         self.decoder, self.span = decoder, slice(min(sequences), max(sequences) + 1)
-        places = []
+        places, self.states = [], list[State]()
         for slot, tokens in sequences.items():
+            if decoder.is_recurrent:  # the latest state moves on with the slot
+                self.states.append(dict(decoder.states[slot].pop(len(decoder.held[slot]))))
+                decoder.states[slot][len(tokens)] = self.states[-1]
             decoder.held[slot] = tokens
             for row, position in enumerate(range(len(tokens) - rows[slot], len(tokens))):
                 places.append((tokens[position], position, slot - self.span.start, row))
@@ -193,9 +238,12 @@ class NextTokens:
         self.age = grid[:, None, :, None] - keys  # [slots, 1, rows, keys]
         self.masks: dict[tuple[int | None, int], Tensor] = {}
 
+    def recur(self, recurrence: Recurrence, hidden: Tensor) -> Tensor:
+        return recurrence(hidden, [Segment(len(self.states), self.states, self.states)])
+
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = (part[self.span] for part in self.decoder.store(attention.layer, key, value))
-        keys[self.slots, :, self.positions] = key[0].transpose(0, 1).to(keys.dtype)
+        keys[self.slots, :, self.positions] = key[0].transpose(0, 1)
         values[self.slots, :, self.positions] = value[0].transpose(0, 1)
         slots, _, rows, length = self.age.shape
         queries = query.new_zeros(slots, query.shape[1], rows, query.shape[3])
@@ -205,5 +253,7 @@ class NextTokens:
         if (window, groups) not in self.masks:
             self.masks[window, groups] = ((self.age >= 0) & (self.age < (window or length))).repeat(1, 1, groups, 1)
         grouped = queries.view(slots, key.shape[1], groups * rows, -1)
-        output = attention(grouped, keys[:, :, :length], values[:, :, :length], self.masks[window, groups])
+        if attention.sinks is not None:
+            attention = attention._replace(sinks=attention.sinks.expand(-1, rows, 1).reshape(key.shape[1], -1, 1))
+        output = attention.masked(grouped, keys[:, :, :length], values[:, :, :length], self.masks[window, groups])
         return output.reshape(slots, query.shape[1], rows, -1)[self.slots, :, self.rows].transpose(0, 1)[None]

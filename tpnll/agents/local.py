@@ -1,8 +1,7 @@
 """A model on this machine as an agent."""
 
-import gc
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -14,7 +13,7 @@ from torch import Tensor
 from tpnll import models, ranks
 from tpnll.agents import Agent, Answer, Question
 from tpnll.agents.attention import Knockout, Watched, knockouts
-from tpnll.agents.decoding import MATCHES, Decoder, Job
+from tpnll.agents.decoding import MATCHES, Decoder, Job, slot_bytes
 from tpnll.agents.parsing import ReplyParser
 from tpnll.agents.regions import token_regions
 from tpnll.cli import UserError, digest
@@ -23,10 +22,11 @@ from tpnll.kernels.fused_nll import token_nll
 from tpnll.kernels.scorer import causal_model, head_of, reply_nll
 from tpnll.kernels.shared_prefix import backbone, takes_layouts
 from tpnll.models import autocast, has_bf16
-from tpnll.runs import FORMAT
+from tpnll.runs import FORMAT, is_out_of_memory
 from tpnll.tokens import Source
 
-SLOTS, CACHED_TOKENS = 32, 65536
+SLOTS = 32
+CACHE_SHARE = 0.4  # of the free memory. The cache grows by a quarter at a time, and a pass needs room too.
 LONGEST_LINE = 128  # tokens
 CERTAIN = 0.6  # an NLL; below log 2 by more than rounding
 
@@ -47,7 +47,7 @@ class LocalAgent(Agent):
         """Its weights are loaded on first use, unless it is given the `model`. It plays `slots` episodes at once."""
         self.source, self.style, self.template = source, source.style, source.template
         self.parser, self._model, self.slots = ReplyParser(source.template), model, slots
-        self.trained_in = source.precision if model is None else None  # a given model is training here
+        self.most_slots = SLOTS  # it falls when memory runs out
         self.decoder: Decoder | None = None
 
     @cached_property
@@ -55,7 +55,7 @@ class LocalAgent(Agent):
         prompting = [self.template.tokenizer.chat_template, self.style.template_kwargs, self.style.reply_limit]
         if self.template.chat.has_own_tags or self.parser.opens_thought or not self.parser.writes_json_calls:
             prompting.append("parsed")  # an answer that was stored as raw text would be misread
-        arithmetic = ranks.device().type, has_bf16(self.trained_in)
+        arithmetic = ranks.device().type, has_bf16(self.source.precision)
         return digest([FORMAT, models.fingerprint(self.source), prompting, arithmetic])
 
     @property
@@ -67,14 +67,45 @@ class LocalAgent(Agent):
     def close(self) -> None:
         """Free the weights, until they are needed again."""
         self._model = self.decoder = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        ranks.release_memory()
 
     def tokens(self, question: Question) -> int:
         return len(self.template.prompt(question.step.prompt, question.step.tools))
 
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
-        """Questions that share a prefix should stand close together."""
+        """Questions that share a prefix should stand close together. If memory runs out, the batch is halved."""
+        answered = set()
+        while True:
+            try:
+                for question, answer in self._answer([one for one in questions if id(one) not in answered]):
+                    answered.add(id(question))
+                    yield question, answer
+                return
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if any(question.slot is not None for question in questions):
+                    raise UserError(f"Out of memory while playing {self.slots} episodes. Lower --workers.") from error
+                if self.most_slots == 1:
+                    raise UserError(
+                        f"Out of memory on a single prompt for {self.source.name}. Shorten the prompts with --prompt "
+                        "window or the replies with --max-new-tokens, or serve the model and give its URL."
+                    ) from error
+            self.most_slots //= 2
+            ranks.release_memory()
+
+    @cached_property
+    def _slot_bytes(self) -> tuple[float, float]:
+        return slot_bytes(self.model, self.source.precision)
+
+    def _decoder(self, count: int, tokens: int, stop_tokens: Collection[int], temperature: float = 0.0) -> Decoder:
+        """For `count` sequences of up to so many tokens, with as many slots as fit."""
+        per_token, per_slot = self._slot_bytes
+        fitting = int(CACHE_SHARE * ranks.free_memory() / (tokens * per_token + per_slot))
+        slots = max(1, min(self.most_slots, fitting, count))
+        return Decoder(self.model, slots, stop_tokens, temperature, self.source.precision)
+
+    def _answer(self, questions: Sequence[Question]) -> Iterator[tuple[Question, Answer]]:
         if any(question.completes for question in questions):
             yield from self._complete(questions)
             return
@@ -94,13 +125,13 @@ class LocalAgent(Agent):
             yield from self._play(fitting)
             return
         longest = max((len(prompt) for _, prompt in fitting), default=0) + self.style.reply_limit
-        slots = max(1, min(SLOTS, CACHED_TOKENS // longest, len(fitting)))
-        decoder = Decoder(self.model, slots, self.template.stop_tokens, 0.0, self.trained_in)
+        decoder = self._decoder(len(fitting), longest, self.template.stop_tokens)
+        slots = len(decoder.held)
         waiting, batch, answers = deque(fitting), dict[int, tuple[Question, list[int]]](), dict[int, Answer]()
         while waiting or batch:
             new = {slot: waiting.popleft() for slot in range(slots) if slot not in batch and waiting}
             batch, answers = batch | new, answers | {slot: {} for slot in new}
-            with torch.no_grad(), autocast(self.trained_in):
+            with torch.no_grad(), autocast(self.source.precision):
                 self._score(decoder, new, answers)
                 self._write(decoder, batch, answers, leave=slots // 2 if waiting else 0)
             for slot in [slot for slot, (q, _) in batch.items() if "content" in answers[slot] or not q.writes]:
@@ -123,8 +154,9 @@ class LocalAgent(Agent):
         waiting = sorted((one for one in questions if one.key in jobs), key=lambda one: jobs[one.key].prompt)
         if not waiting:
             return
-        slots = max(1, min(SLOTS, CACHED_TOKENS // max(len(one.prompt) + one.limit for one in jobs.values())))
-        decoder = Decoder(self.model, slots, self._line_ends, questions[0].temperature, self.trained_in)
+        longest = max(len(job.prompt) + job.limit for job in jobs.values())
+        decoder = self._decoder(len(jobs), longest, self._line_ends, questions[0].temperature)
+        slots = len(decoder.held)
         for start in range(0, len(waiting), slots):
             batch = waiting[start : start + slots]
             lines = decoder.generate({slot: jobs[question.key] for slot, question in enumerate(batch)})
@@ -134,7 +166,8 @@ class LocalAgent(Agent):
 
     def _play(self, fitting: list[tuple[Question, list[int]]]) -> Iterator[tuple[Question, Answer]]:
         """Each turn's prompt is rendered afresh, and the decoder keeps whatever its tokens still agree with."""
-        self.decoder = self.decoder or Decoder(self.model, self.slots, self.template.stop_tokens, 0.0, self.trained_in)
+        if not self.decoder:
+            self.decoder = Decoder(self.model, self.slots, self.template.stop_tokens, 0.0, self.source.precision)
         batch = {question.slot or 0: (question, prompt) for question, prompt in fitting}
         answers = {slot: Answer() for slot in batch}
         self._write(self.decoder, batch, answers, leave=0)
@@ -213,7 +246,7 @@ class LocalAgent(Agent):
             regions: dict[int, list[str]] = {}
             for slot in steps:
                 with suppress(UserError):  # the template rewrites messages, and the report says that regions are lost
-                    if batch[slot][0].inspects and n == 0:
+                    if batch[slot][0].inspects and n == 0 and not decoder.is_recurrent:
                         regions[slot] = token_regions(self.template, batch[slot][0].step)
             layout = Watched(decoder, steps, regions)
             hidden = backbone(self.model, layout)

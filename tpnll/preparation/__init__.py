@@ -52,7 +52,8 @@ def prepared_plan(flags: Planning, needs: Needs, trains_on_swaps: bool, span: st
         sample = preview.sample_of(draws, episodes)
         sample = swapped_draws(flags, schedule._replace(draws=sample), listed, vetting, source, needs, trains_on_swaps)
         scale = sum(draw.update > 0 for draw in draws) / len(sample)
-        preview.preview(episodes, sample, scale, source, span, fitted_memory(source, flags).micro_tokens or 0)
+        memory = fitted_memory(source, flags, refuses=False)
+        preview.preview(episodes, sample, scale, source, span, memory.micro_tokens or 0)
         if needs == "label":
             preview.show_requests(sample, vetting, teacher_for(flags, source), scale)
         return None
