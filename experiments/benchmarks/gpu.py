@@ -1,22 +1,24 @@
-"""Time and test the GPU path, with no network, data or download. It needs pytest, hypothesis and peft.
+"""Race the GPU path against its peers, and test it, with no network, data or download.
 
+    pip install pytest hypothesis peft trl liger-kernel cut-cross-entropy
     python -m experiments.benchmarks.gpu              # every part, in this order
     python -m experiments.benchmarks.gpu update       # one part, each meant to take under ten minutes
 
-update        an update on a random Qwen3-0.6B
-decoding      decoding with that model
-head          the fused NLL at Qwen3-8B's head
+update        an update on a random Qwen3-0.6B, beside TRL's
+decoding      decoding with that model, beside `generate` and `generate_batch`
+head          the fused NLL at Qwen3-8B's head, beside Liger and cut-cross-entropy
 compilations  how often FlexAttention compiles
 kernels       the tests of the fused NLL
 tree          the tests of the token tree
 scripts       the scripts' tests on tiny models
 
 Each part writes its lines to a file in --out as they come. One that fails does not stop the others.
+The last lines name all that failed or was skipped, and the exit code is 0 only if nothing was.
 """
 
-import gc
 import io
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -40,9 +42,10 @@ from experiments.benchmarks.timing import race
 from experiments.benchmarks.trainee import FLAGS, HIGH_FLOOR, LAM, Trainee, same_loss
 from tpnll import models, ranks, train_sft
 from tpnll.agents.decoding import Decoder, Job
+from tpnll.agents.local import load_frozen
 from tpnll.cli import UserError, flag, launch
 from tpnll.kernels import shared_prefix
-from tpnll.parallel import Model
+from tpnll.parallel import Model, fitted_memory
 from tpnll.tokens import Example, Source
 
 FLEX = shared_prefix.FLEX  # as TPNLL_FLEX has it
@@ -70,12 +73,12 @@ def episodes(vocabulary: int, count: int, seed: int) -> list[list[Example]]:
 
 
 def random_qwen3(small: bool, folder: str) -> Source:
-    """In the shape of Qwen3-0.6B. Its tokenizer has only what a chat template needs."""
+    """In the shape of Qwen3-0.6B. Its head is untied, or it would repeat one token, which is easy to guess."""
     sizes = (500, 32, 64, 2, 2, 1, 16) if small else (151_936, 1024, 3072, 28, 16, 8, 128)
     names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
     config: dict[str, Any] = dict(zip([*names, "num_key_value_heads", "head_dim"], sizes, strict=True))
     with ranks.device():
-        AutoModelForCausalLM.from_config(Qwen3Config(tie_word_embeddings=True, **config)).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(Qwen3Config(tie_word_embeddings=False, **config)).save_pretrained(folder)
     words = Tokenizer(WordLevel({"?": 0}, unk_token="?"))
     template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", chat_template=template).save_pretrained(folder)
@@ -83,7 +86,7 @@ def random_qwen3(small: bool, folder: str) -> Source:
 
 
 def update(settings: Settings, source: Source) -> None:
-    ours, plain = Trainee(source), peers.load(source)
+    ours, plain = Trainee(source, fitted_memory(source, replace(FLAGS, micro_tokens=None))), peers.load(source)
     batch = episodes(plain.config.vocab_size, 2 if settings.small else 8, settings.seed)
 
     def backward(lam: float = LAM, flex: bool = FLEX) -> float:
@@ -94,12 +97,19 @@ def update(settings: Settings, source: Source) -> None:
     passes: dict[str, Callable[[], float]] = {
         "`--lam 0.1`, reference cached": backward,
         "The same without FlexAttention": partial(backward, flex=False),
-        "Four passes for each episode": partial(peers.floor, plain, batch, LAM),
+        "Four passes for each episode": partial(peers.floor, plain, source, batch, LAM),
         "`--lam 0`": partial(backward, lam=0),
     }
-    print(f"An update of {len(batch)} episodes, on {sum(map(torch.numel, plain.parameters())):,} random weights.")
     contenders = {name: ours.updating(call) for name, call in passes.items()}
-    same_loss(*race(contenders, settings.repeats, [ours.model.network, plain])[:3])
+    plain.load_state_dict(ours.model.network.state_dict(keep_vars=True), assign=True)  # for one optimiser
+    if heads.missing("trl", "datasets"):
+        print(f"Skipped: TRL, which needs {heads.missing('trl', 'datasets')}.")
+    else:
+        contenders["TRL, plain SFT"] = peers.trl_update(plain, ours.optimizer, source, batch, len(batch), 10**6)
+    print(f"An update of {len(batch)} episodes, on {sum(map(torch.numel, plain.parameters())):,} random weights.")
+    entries = race(contenders, settings.repeats, [ours.model.network, plain])
+    same_loss(source, *entries[:3])
+    same_loss(source, *entries[3:])
 
 
 def compilations(settings: Settings, source: Source) -> None:
@@ -115,45 +125,56 @@ def compilations(settings: Settings, source: Source) -> None:
 
 
 def decoding(settings: Settings, source: Source) -> None:
-    """Each call has prompts of new lengths, as each turn of a rollout does."""
-    plain, adapted = peers.load(source, frozen=True), Model(source, replace(FLAGS, lora_rank=16), True)
-    rng, tokens = random.Random(settings.seed), 4 if settings.small else 32
+    """Each round has prompts of new lengths, as each turn of a rollout does. All contenders get the same ones."""
+    ours, plain, adapted = (
+        load_frozen(source),
+        peers.load(source, True),
+        Model(source, replace(FLAGS, lora_rank=16), True),
+    )
+    tokens, repeats, rounds = 4 if settings.small else 32, min(settings.repeats, 3), []
+    for number in range(1 + repeats):
+        batch = episodes(plain.config.vocab_size, 8, settings.seed + number)
+        rounds.append([steps[(number + i) % 10].prompt for i, steps in enumerate(batch)])
 
-    def prompts() -> list[list[int]]:
-        length = rng.randrange(500, 900)
-        return [rng.choices(range(500), k=length) for _ in range(8)]
-
-    def ours(model: Any, cudnn: bool = False) -> None:
+    def decode(model: Any, prompts: list[list[int]], cudnn: bool = False) -> list[list[int]]:
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
-        Decoder(model, 8, ()).generate({slot: Job(prompt, tokens) for slot, prompt in enumerate(prompts())})
+        jobs = {slot: Job(prompt, tokens) for slot, prompt in enumerate(prompts)}
+        replies = Decoder(model, 8, (), 0.0, source.precision).generate(jobs)
         torch.backends.cuda.enable_cudnn_sdp(False)
+        return list(replies.values())
 
-    def generate() -> None:
-        rows = torch.tensor(prompts(), device=plain.device)
-        plain.generate(rows, attention_mask=torch.ones_like(rows), do_sample=False, max_new_tokens=tokens)
+    def each_round(function: Callable[[list[list[int]]], Any]) -> Callable[[], Any]:
+        return map(function, rounds).__next__
 
-    print(f"Decoding {tokens} tokens for each of 8 prompts of 500 to 900 tokens.")
-    contenders: dict[str, Callable[[], None]] = {
-        "tpnll": partial(ours, plain),
-        "The same with cuDNN's attention": partial(ours, plain, cudnn=True),
-        "With an adapter": partial(ours, adapted.network),
-        "One batched `generate`": generate,
+    print(f"Decoding {tokens} tokens for each of 8 prompts, which share 440 of their 550 to 1,140 tokens.")
+    contenders = {
+        "tpnll": each_round(partial(decode, ours)),
+        "The same with cuDNN's attention": each_round(partial(decode, ours, cudnn=True)),
+        "With an adapter": each_round(partial(decode, adapted.network)),
+        "One batched `generate`": each_round(partial(peers.generate, plain, limit=tokens, stops=(), size=8)),
+        "`generate_batch`": each_round(partial(peers.generate_batch, plain, limit=tokens, stops=())),
     }
-    race(contenders, min(settings.repeats, 3))
+    entries = race(contenders, repeats)
+    if any(len(reply) != tokens for entry in entries for reply in entry.result):
+        raise AssertionError("The contenders do not write equally many tokens.")
+    repeated = sum(tokens - len(set(reply)) for reply in entries[0].result)
+    print(f"{repeated} of our {8 * tokens} tokens repeat an earlier one of their reply, and so could be guessed.\n")
 
 
 def head(settings: Settings, source: Source) -> None:
     heads.main(settings)
 
 
-def tests(name: str, settings: Settings, source: Source) -> None:
+def tests(path: str, settings: Settings, source: Source) -> None:
     """The small form only collects them, which shows that their imports are there."""
-    command = [sys.executable, "-u", "-m", "pytest", f"tests/kernels/test_{name}.py"]
+    command = [sys.executable, "-u", "-m", "pytest", path]
     command += ["--collect-only", "-qq"] if settings.small else ["-v"]
+    if settings.small:
+        print("Skipped: running these tests, because of --small.")
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=PIPE, stderr=STDOUT, text=True) as process:
         sys.stdout.writelines(process.stdout or ())
     if process.returncode:
-        raise AssertionError(f"tests/kernels/test_{name}.py failed.")
+        raise AssertionError(f"{path} failed.")
 
 
 PARTS: dict[str, Callable[[Settings, Source], None]] = {
@@ -161,9 +182,9 @@ PARTS: dict[str, Callable[[Settings, Source], None]] = {
     "decoding": decoding,
     "head": head,
     "compilations": compilations,
-    "kernels": partial(tests, "fused_nll"),
-    "tree": partial(tests, "scorer"),
-    "scripts": partial(tests, "cuda"),
+    "kernels": partial(tests, "tests/kernels/test_fused_nll.py"),
+    "tree": partial(tests, "tests/kernels/test_scorer.py"),
+    "scripts": partial(tests, "tests/core/test_cuda.py"),
 }
 
 
@@ -188,8 +209,7 @@ def succeeds(name: str, settings: Settings, source: Source) -> bool:
         print(traceback.format_exc())
         return False
     finally:
-        gc.collect()
-        torch.cuda.empty_cache()  # the tests run in a process of their own
+        ranks.release_memory()  # the tests run in a process of their own
     return True
 
 
@@ -200,17 +220,19 @@ def main(settings: Settings) -> int:
     if not settings.small and ranks.device().type != "cuda":
         raise UserError("There is no CUDA GPU here. --small tries this script without one.")
     Path(settings.out).mkdir(parents=True, exist_ok=True)
-    failed = []
+    failed, printed = [], io.StringIO()
     with tempfile.TemporaryDirectory() as folder:
         source = random_qwen3(settings.small, folder)
         for name in settings.parts or PARTS:
             with Path(settings.out, f"{name}.md").open("a") as file:
-                both: Any = Tee(sys.stdout, file)
+                both: Any = Tee(sys.stdout, file, printed)
                 with redirect_stdout(both), redirect_stderr(both):
                     if not succeeds(name, settings, source):
                         failed.append(name)
-    print(f"The results are in {settings.out}. Failed: {', '.join(failed) or 'none'}.")
-    return 1 if failed else 0
+    skipped = re.findall(r"^(?:Skipped:|SKIPPED \[).*", printed.getvalue(), re.M)  # ours, and pytest's
+    print("", *skipped, sep="\n")
+    print(f"The results are in {settings.out}. Skipped: {len(skipped)}. Failed: {', '.join(failed) or 'none'}.")
+    return 1 if failed or skipped else 0
 
 
 if __name__ == "__main__":

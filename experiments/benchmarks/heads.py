@@ -2,8 +2,8 @@
 
     python -m experiments.benchmarks.heads
 
-On a GPU it takes Qwen3-8B's head in bf16, and on a CPU SmolLM2-135M's in fp32. Each token has its own upstream
-gradient, as under the floor. A peer that is not installed is left out.
+On a GPU it takes Qwen3-8B's head in bf16, and on a CPU SmolLM2-135M's in fp32. The timed loss is a plain mean, since
+Liger can differentiate nothing else. The GPU's peers are `pip install liger-kernel cut-cross-entropy`.
 """
 
 import importlib.util
@@ -46,15 +46,41 @@ def trl_chunked(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return -ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1.0, 32768, None, 1.0, ())[0]
 
 
+def liger(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """Where gradients are on, it gives only the mean."""
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    return LigerFusedLinearCrossEntropyLoss(reduction="mean" if hidden.requires_grad else "none")(
+        weight, hidden, targets
+    )
+
+
+def cut(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """By default it skips the tiles with small gradients, which is less work, and wrong under the floor."""
+    from cut_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy(hidden, weight, targets, reduction="none", filter_eps=None)
+
+
 def contenders() -> dict[str, TokenNll]:
     found: dict[str, TokenNll] = {"Eager torch": eager, "tpnll": token_nll}
-    if hasattr(F, "linear_cross_entropy"):
-        found["torch's `linear_cross_entropy`"] = torch_chunked
-    if importlib.util.find_spec("trl"):
-        found["TRL's chunked log-probabilities"] = trl_chunked
-    if ranks.device().type == "cuda":
-        found["`torch.compile`"] = torch.compile(eager)
+    has_gpu = ranks.device().type == "cuda"
+    for name, function, lack in [
+        ("torch's `linear_cross_entropy`", torch_chunked, "" if hasattr(F, "linear_cross_entropy") else "torch 2.13"),
+        ("TRL's chunked log-probabilities", trl_chunked, missing("trl")),
+        ("`torch.compile`", torch.compile(eager), "" if has_gpu else "a GPU"),
+        ("Liger", liger, missing("liger_kernel") if has_gpu else "a GPU"),
+        ("cut-cross-entropy", cut, missing("cut_cross_entropy") if has_gpu else "a GPU"),
+    ]:
+        if lack:
+            print(f"Skipped: {name}, which needs {lack}.")
+        else:
+            found[name] = function
     return found
+
+
+def missing(*packages: str) -> str:
+    return " and ".join(name for name in packages if not importlib.util.find_spec(name))
 
 
 def accuracy(functions: dict[str, TokenNll], weight: Tensor) -> None:
@@ -73,20 +99,20 @@ def accuracy(functions: dict[str, TokenNll], weight: Tensor) -> None:
 
 def main(settings: Settings) -> None:
     torch.manual_seed(settings.seed)
-    device, dtype = ranks.device(), torch.bfloat16 if has_bf16() else torch.float32
+    device, dtype = ranks.device(), torch.bfloat16 if has_bf16(None) else torch.float32
     rows, width, vocabulary = (8192, 4096, 151_936) if device.type == "cuda" else (2048, 576, 49_152)
     if settings.small:
         rows, width, vocabulary = 64, 256, 500
     hidden = torch.randn(rows, width, device=device, dtype=dtype, requires_grad=True)
     weight = (torch.randn(vocabulary, width, device=device, dtype=dtype) / width**0.5).requires_grad_()
-    targets, upstream = torch.randint(vocabulary, (rows,), device=device), torch.rand(rows, device=device)
+    targets, functions = torch.randint(vocabulary, (rows,), device=device), contenders()
 
     def forward_backward(function: TokenNll) -> float:
-        loss = (function(hidden, weight, targets) * upstream).mean()
+        loss = function(hidden, weight, targets).mean()
         torch.autograd.grad(loss, [hidden, weight])
         return loss.item()
 
-    calls = {name: partial(forward_backward, function) for name, function in contenders().items()}
+    calls = {name: partial(forward_backward, function) for name, function in functions.items()}
     for name, call in calls.items():  # compiling and tuning take memory of their own
         say(f"{name}: loss {call():.4f}")
     print(f"Forward and backward in {dtype}: {rows:,} rows, and a head of {width:,} × {vocabulary:,}.")
@@ -94,7 +120,7 @@ def main(settings: Settings) -> None:
     plain, *others = race(calls, settings.repeats)
     if any(abs(entry.result / plain.result - 1) > 1e-2 for entry in others):
         raise AssertionError("The contenders do not compute the same loss.")
-    accuracy(contenders(), weight.detach())
+    accuracy(functions, weight.detach())
 
 
 if __name__ == "__main__":

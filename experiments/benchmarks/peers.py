@@ -1,36 +1,30 @@
-"""What tpnll is timed against: TRL, separate passes with full logits, and one `generate` for each step."""
+"""What tpnll is timed against: TRL, separate passes with full logits, and transformers' batched generation."""
 
+import copy
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from tpnll import models, ranks
-from tpnll.agents import Question
 from tpnll.kernels.losses import floor_loss, grpo_loss
+from tpnll.kernels.shared_prefix import shared_length
 from tpnll.models import autocast, has_bf16
 from tpnll.tokens import Example, Source
 from tpnll.train_grpo import TrainedStep
 
 
 def load(source: Source, frozen: bool = False) -> Any:
-    """The model as transformers gives it, with torch's own linear layers."""
-    model = models.load(source, torch.bfloat16 if frozen and has_bf16() else torch.float32)
-    return model.requires_grad_(not frozen).to(ranks.device())
-
-
-def with_our_layers(model: Any, call: Callable[[], float]) -> float:
-    """Lend a contender our linear layers, to tell their gain from that of sharing."""
+    """The model as transformers gives it, but with our linear layers, so that both sides have one matrix library."""
+    model = models.load(source, torch.bfloat16 if frozen and has_bf16(source.precision) else torch.float32)
     models.speed_up(model)
-    result = call()
-    for layer in model.modules():
-        if type(layer) is models.Linear:
-            layer.__class__ = torch.nn.Linear  # type: ignore[assignment]
-    return result
+    return model.requires_grad_(not frozen).to(ranks.device())
 
 
 def conversation(prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> list[int]:
@@ -67,7 +61,7 @@ def trl_update(
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=math.ceil(len(rows) / batch),
         activation_checkpointing=batch * max(map(len, data["input_ids"])) > most_tokens,
-        bf16=has_bf16(),
+        bf16=has_bf16(source.precision),
         use_cpu=ranks.device().type == "cpu",
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
@@ -81,17 +75,17 @@ def trl_update(
     return lambda: trainer.train().training_loss
 
 
-def one_pass(model: Any, prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> list[Tensor]:
+def one_pass(model: Any, source: Source, prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> list[Tensor]:
     """Each reply's token NLLs, from the full logits of one conversation."""
     row = torch.tensor(conversation(prompts, replies), device=model.device)
-    with autocast():
+    with autocast(source.precision):
         logits = type(model).forward(model, row[None], use_cache=False).logits  # TRL replaces the instance's forward
-        nll = F.cross_entropy(logits[0, :-1].float(), row[1:], reduction="none")
+    nll = F.cross_entropy(logits[0, :-1].float(), row[1:], reduction="none")
     return [nll[len(prompt) - 1 :][: len(reply)] for prompt, reply in zip(prompts, replies, strict=True)]
 
 
-def floor(model: Any, groups: Sequence[Sequence[Example]], lam: float) -> float:
-    """The floor's loss and gradient, in four passes for each group: a whole episode, or a single step.
+def floor(model: Any, source: Source, groups: Sequence[Sequence[Example]], lam: float) -> float:
+    """The floor's loss and gradient, in four passes for each episode.
 
     The model stands in for the reference, which costs the same. The floor's height is that of the steps.
     """
@@ -101,8 +95,8 @@ def floor(model: Any, groups: Sequence[Sequence[Example]], lam: float) -> float:
         branches = [step.prompt for step in group], [step.swapped or step.prompt for step in group]
         with torch.no_grad():
             for prompts in branches:
-                one_pass(model, prompts, [step.reply for step in group])
-        passes = [one_pass(model, prompts, [step.reply for step in group]) for prompts in branches]
+                one_pass(model, source, prompts, [step.reply for step in group])
+        passes = [one_pass(model, source, prompts, [step.reply for step in group]) for prompts in branches]
         nll, swapped = (torch.stack([reply.mean() for reply in one]) for one in passes)
         hinge = floor_loss(nll, swapped, *nll.new_tensor([step.reference for step in group]).T)
         loss = torch.cat(passes[0]).sum() / tokens + lam * hinge.sum() / len(steps)
@@ -112,13 +106,13 @@ def floor(model: Any, groups: Sequence[Sequence[Example]], lam: float) -> float:
     return total
 
 
-def grpo(model: Any, samples: Sequence[TrainedStep], clip: float, beta: float) -> float:
+def grpo(model: Any, source: Source, samples: Sequence[TrainedStep], clip: float, beta: float) -> float:
     """GRPO's loss and gradient at its first update, with two passes for each step."""
     tokens, total = sum(len(sample.reply) for sample in samples), 0.0
     for sample in samples:
         with torch.no_grad():
-            reference = -one_pass(model, [sample.prompt], [sample.reply])[0]
-        logp = -one_pass(model, [sample.prompt], [sample.reply])[0]
+            reference = -one_pass(model, source, [sample.prompt], [sample.reply])[0]
+        logp = -one_pass(model, source, [sample.prompt], [sample.reply])[0]
         losses, _ = grpo_loss(logp, logp.detach(), reference, torch.full_like(logp, sample.advantage), clip, beta)
         (losses.sum() / tokens).backward()
         total += losses.sum().item() / tokens
@@ -126,11 +120,39 @@ def grpo(model: Any, samples: Sequence[TrainedStep], clip: float, beta: float) -
     return total
 
 
-def generate(model: Any, source: Source, prompt: list[int], room: int = 0) -> list[int]:
-    row, stops = torch.tensor([prompt], device=model.device), list(source.template.stop_tokens)
-    options = {"do_sample": False, "max_new_tokens": source.style.reply_limit + room, "eos_token_id": stops}
-    return model.generate(row, attention_mask=torch.ones_like(row), **options)[0, len(prompt) :].tolist()
+@torch.no_grad()
+def generate(
+    model: Any, prompts: list[list[int]], limit: int, stops: Collection[int], size: int, caches_prefix: bool = False
+) -> list[list[int]]:
+    """Greedy replies, from `generate` on batches of prompts that are alike in length.
+
+    With the prompts' common prefix in its cache, the padding comes after that, which a recurrent model cannot take.
+    """
+    order, replies = sorted(range(len(prompts)), key=lambda i: len(prompts[i])), {}
+    shared = shared_length(min(prompts)[:-1], max(prompts)[:-1]) if caches_prefix else 0
+    prefix = torch.tensor([prompts[0][:shared]], dtype=torch.long, device=model.device)
+    cached = model.base_model(prefix, use_cache=True).cache if shared else None
+    for start in range(0, len(order), size):
+        rows = [torch.tensor(prompts[i][shared:], device=model.device) for i in order[start : start + size]]
+        tokens = torch.cat([prefix.expand(len(rows), -1), pad_sequence(rows, True, -1, "left")], 1)
+        cache = copy.deepcopy(cached)
+        if cache:
+            cache.batch_repeat_interleave(len(rows))
+        options = {"attention_mask": (tokens >= 0).long()} | ({"cache": cache} if cache else {})
+        written = model.generate(tokens.clamp(min=0), greedy(limit, stops), **options)
+        for i, reply in zip(order[start:], written[:, tokens.shape[1] :].tolist(), strict=False):
+            replies[i] = reply[: next((n for n, token in enumerate(reply, 1) if token in stops), limit)]
+    return [replies[i] for i in range(len(prompts))]
 
 
-def generated(model: Any, source: Source, question: Question) -> list[int]:
-    return generate(model, source, source.template.prompt(question.step.prompt, question.step.tools), question.room)
+def generate_batch(model: Any, prompts: list[list[int]], limit: int, stops: Collection[int]) -> list[list[int]]:
+    """The same by continuous batching, which shares whole pages of a prefix. It takes no recurrent model."""
+    pages = sum((len(prompt) + limit) // 256 + 2 for prompt in prompts)  # else it takes most of the memory
+    # A CPU attends over all requests as one masked row, and is three times as fast with one at a time.
+    tuned: dict[str, Any] = {"max_batch_tokens": 512, "max_requests_per_batch": 1} if model.device.type == "cpu" else {}
+    outputs = model.generate_batch(prompts, greedy(limit, stops), ContinuousBatchingConfig(num_blocks=pages, **tuned))
+    return [output.generated_tokens for output in outputs.values()]
+
+
+def greedy(limit: int, stops: Collection[int]) -> GenerationConfig:
+    return GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=[*stops] or None, pad_token_id=0)

@@ -1,218 +1,145 @@
-"""Time tpnll beside the plain ways to the same result, and check that it is the same.
+"""Time tpnll beside its peers, and check that the results are the same.
 
-    python -m experiments.benchmarks.speed --model ckpt --data alfworld.jsonl.gz --data webshop.jsonl.gz     # every job
-    python -m experiments.benchmarks.speed sft rollouts                                                      # some
+    python -m experiments.benchmarks.speed sft diagnosis --model NAME --data log.jsonl
 
-sft        an update on --episodes of the first --data, with each objective, beside TRL
-naive      the same update beside the floor in four separate passes
-styles     an update on one episode of each --data, in both prompt styles
-sharing    what the two branches save by sharing a tree, with the task early and late in the prompt
-length     an update on an episode of ten times the steps
-dry_run    the dry run of --episodes with 30 steps and with 300
-rollouts   greedy ALFWorld episodes, beside one `generate` for each step
-diagnosis  the probes that generate, beside one `generate` for each
-grpo       one GRPO batch, beside scoring every step separately
+sft        the first update of a run on --data, with each objective, beside TRL's plain SFT
+diagnosis  the diagnosis's prompts, beside transformers' batched generation
+rollouts   greedy ALFWorld episodes, beside the same
+grpo       one GRPO batch, beside scoring every step separately; it needs a --model that wins some games
+draw       the paper's draw for every task of --pool, beside that for a tenth of them
 
-The last three need a --model that can play. `python -m experiments.benchmarks.heads` times the kernel.
+`python -m experiments.benchmarks.heads` times the kernel.
 """
 
-import io
-import time
-import tracemalloc
+import random
+import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from statistics import median
-from timeit import repeat
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from experiments.benchmarks import peers
-from experiments.benchmarks.timing import Entry, race
-from experiments.benchmarks.trainee import FLAGS, LAM, Trainee, same_loss, tokenized
+from experiments.benchmarks.timing import race
+from experiments.benchmarks.trainee import LAM, Trainee, same_loss, tokenized
 from tpnll import diagnose, models, ranks, train_grpo, train_sft
 from tpnll.agents import Question
 from tpnll.agents.local import LocalAgent, load_frozen
 from tpnll.cli import UserError, flag, launch
 from tpnll.diagnosis import samples
 from tpnll.envs.rollouts import Environments, Playing, Rollout
-from tpnll.episodes import Episode, Message, Prompting, Span, Step
-from tpnll.kernels.shared_prefix import TokenTree
+from tpnll.episodes import Prompting
+from tpnll.kernels.shared_prefix import recurrent_layers
 from tpnll.models import has_bf16
 from tpnll.parallel import Model
-from tpnll.perturb import Pool
-from tpnll.plans import Needs, Planning
-from tpnll.preparation import read_schedule
-from tpnll.preparation.draws import from_pool
-from tpnll.preparation.preview import preview
+from tpnll.perturb import NEIGHBOURS, Pool, goal_of
 from tpnll.probes import Draw
-from tpnll.tokens import Example, Source, examples
+from tpnll.swaps.pools import read_pool
+from tpnll.tokens import Source
 
 
 @dataclass(frozen=True)
 class Settings(Prompting):
-    jobs: tuple[str, ...] = flag((), "what to time (default: all)", positional=True)
+    jobs: tuple[str, ...] = flag(("sft", "diagnosis"), "what to time", positional=True)
     model: str = flag(models.DEFAULT_MODEL, "a Hub name, a model folder or a run folder")
-    data: tuple[str, ...] = flag((), "a file of episodes, of which the first are used; may be given again")
+    hybrid: bool = flag(False, "time a small random Qwen3.5, with the tokenizer and the swaps of --model")
+    data: str | None = flag(None, "a file of episodes (default: built-in ALFWorld)")
     tools: str | None = flag(None, "a file of tool schemas, for a log that lacks them")
-    rows: tuple[str, ...] = flag((), "in sft, time only rows whose name starts so; may be given again (default: all)")
-    trl_batch: int = flag(1, "episodes in one of TRL's passes, padded", low=1)
+    pool: str | None = flag(None, "a file of tasks, for the draw")
     episodes: int = flag(8, "in a batch", low=2)
     episode_steps: int | None = flag(None, "steps after which a played episode ends", low=1)
-    repeats: int = flag(3, "timings of each contender but the slowest; at 0, the first round counts", low=0)
+    repeats: int = flag(3, "timings of each contender; at 0, the first round counts", low=0)
 
 
-def first_draws(settings: Settings, count: int, data: str | None = None, needs: Needs = "replacement") -> list[Draw]:
-    episodes = read_schedule(Planning(data=data or next(iter(settings.data), None), tools=settings.tools)).episodes
-    swapper = from_pool(Pool(episode.task for episode in episodes).draw, needs)
-    return [Draw(one, swapper(one, f"{settings.seed} 0 {i}"), update=1) for i, one in enumerate(episodes[:count])]
+def random_qwen35(like: Source, folder: str, prompting: Prompting) -> Source:
+    """Qwen3.5's layer types and head widths, at half the width and a third of the depth of its 0.8B model."""
+    tokenizer, sizes = like.template.tokenizer, {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+    config = AutoConfig.for_model("qwen3_5_text", vocab_size=len(tokenizer), **sizes, **heads)
+    torch.manual_seed(prompting.seed)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return models.locate(folder, prompting)
 
 
-def compare(draws: list[Draw], source: Source, settings: Settings, decisive: Sequence[Draw] = ()) -> None:
-    """`decisive` are the same episodes, each swapped at its decisive step alone."""
-    ours, episodes = Trainee(source), tokenized(draws, source)
-    steps = [step for episode in episodes for step in episode]
-    rows = episodes if source.style.prompt == "chat" else [[step] for step in steps]
-    print(f"{len(episodes)} episodes, {len(steps)} steps, {sum(len(step.reply) for step in steps)} reply tokens.")
-    plain = peers.load(source)
-    plain.load_state_dict(ours.model.network.state_dict(keep_vars=True), assign=True)  # one copy in memory
-    trl = peers.trl_update(plain, ours.optimizer, source, rows, settings.trl_batch, ours.model.micro_tokens)
-    contenders: dict[str, Callable[[], Any]] = {
-        "TRL, plain SFT": trl,
-        "TRL on our linear layers": partial(peers.with_our_layers, plain, trl),
-        "`--lam 0`": ours.update(draws, source, 0),
-        "The floor, reference cached": ours.update(draws, source),
-        "The reference pass": lambda: train_sft.score(ours.model, tokenized(draws, source)),
-    }
-    if decisive:  # the recorded reply stands in for a label, which costs the same
-        print(f"{sum(bool(draw.swap) for draw in decisive)} of them have a decisive step.")
-        labelled = [
-            Draw(episode, swap and replace(swap, label=episode.steps[swap.step or 0].reply.plain()))
-            for episode, swap, *_ in decisive
-        ]
-        contenders["The margin"] = ours.update(decisive, source, objective="margin")
-        contenders["Relabel, labels cached"] = ours.update(labelled, source, objective="relabel")
-    chosen = {name: call for name, call in contenders.items() if name.startswith(settings.rows or "")}
-    if not chosen:
-        raise UserError(f"No row starts as --rows says. They are: {'; '.join(contenders)}.")
-    entries = race(chosen, settings.repeats, [plain, ours.model.network])
-    same_loss(*(entry for name, entry in zip(chosen, entries, strict=True) if name.startswith(("TRL", "`--lam 0`"))))
+def first_update(settings: Settings, objective: str) -> list[Draw]:
+    """As train_sft.py plans it."""
+    files: dict[str, Any] = {"model": settings.model, "data": settings.data, "tools": settings.tools}
+    flags = train_sft.Settings(**files, objective=objective, batch_size=settings.episodes, max_steps=1)
+    plan = train_sft.plan_of(replace(flags, seed=settings.seed))
+    return plan.draws if plan else []
 
 
 def sft(settings: Settings, source: Source) -> None:
-    decisive = first_draws(settings, settings.episodes, needs="step")
-    compare(first_draws(settings, settings.episodes), source, settings, decisive)
+    draws = first_update(settings, "floor")
+    try:
+        labelled = first_update(settings, "relabel")
+        print(f"Relabel has {sum(bool(draw.swap and draw.swap.label) for draw in labelled)} labelled swaps.")
+    except UserError as error:
+        labelled = []
+        print(f"Skipped: relabel. {error}")
+    ours, episodes, plain = Trainee(source), tokenized(draws, source), peers.load(source)
+    print(f"{len(episodes)} episodes, {sum(map(len, episodes))} steps.")
+    plain.load_state_dict(ours.model.network.state_dict(keep_vars=True), assign=True)  # one copy in memory
+    rows = episodes if source.style.prompt == "chat" else [[step] for steps in episodes for step in steps]
+    contenders: dict[str, Callable[[], Any]] = {
+        "TRL, plain SFT": peers.trl_update(plain, ours.optimizer, source, rows, 1, ours.model.micro_tokens),
+        "`--lam 0`": ours.update(draws, 0),
+        "The floor, with its reference pass": ours.update(draws, LAM),
+    }
+    if labelled:
+        contenders["Relabel, labels cached"] = ours.update(labelled, 1.0, "relabel")
+    same_loss(source, *race(contenders, settings.repeats, [plain, ours.model.network])[:2])
 
 
-def naive(settings: Settings, source: Source) -> None:
-    ours, plain, draws = Trainee(source), peers.load(source), first_draws(settings, settings.episodes)
-    episodes = tokenized(draws, source)
-    steps = [[step] for episode in episodes[:2] for step in episode]
-    for unit, some, groups in ("episode", draws, episodes), ("step", draws[:2], steps):
-        print(f"{len(some)} episodes.")
-        name = f"Four passes for each {unit}"
-        contenders = {"The floor, reference cached": ours.update(some, source)}
-        contenders[name] = ours.updating(partial(peers.floor, plain, groups, LAM))
-        same_loss(*race(contenders, settings.repeats, [plain, ours.model.network], once=[name]))
+def answering(settings: Settings, source: Source, turns: Sequence[Sequence[Question]]) -> None:
+    """Each turn's questions are asked together. Both sides start from text, and with nothing cached."""
+    model, plain, template = load_frozen(source), peers.load(source, frozen=True), source.template
+    parser = LocalAgent(source).parser
+    print(f"{sum(map(len, turns))} prompts.")
+
+    def ours() -> list[Any]:
+        agent, replies = LocalAgent(source, model, settings.episodes), []
+        for questions in turns:
+            answers = {id(question): answer for question, answer in agent.answer(questions)}
+            replies += [(answers[id(one)]["content"], answers[id(one)]["tool_calls"]) for one in questions]
+        return replies
+
+    def theirs(generate: Callable[..., list[list[int]]]) -> list[Any]:
+        replies = []
+        for questions in turns:
+            prompts = [template.prompt(question.step.prompt, question.step.tools) for question in questions]
+            written = generate(plain, prompts, source.style.reply_limit, template.stop_tokens)
+            for question, tokens in zip(questions, written, strict=True):
+                reply, _ = parser.read_tokens(tokens, question.step.tools)
+                replies.append((reply.content, [(call.name, call.arguments) for call in reply.tool_calls]))
+        return replies
+
+    contenders: dict[str, Callable[[], Any]] = {"tpnll": ours}
+    contenders["`generate`, 8 at a time"] = partial(theirs, partial(peers.generate, size=8))
+    if not recurrent_layers(plain):
+        cached = partial(peers.generate, size=8, caches_prefix=True)
+        contenders["The same with the common prefix cached"] = partial(theirs, cached)
+        contenders["`generate_batch`"] = partial(theirs, peers.generate_batch)
+    first, *others = race(contenders, settings.repeats, [model, plain])
+    for name, entry in zip(list(contenders)[1:], others, strict=True):
+        equal = sum(a == b for a, b in zip(first.result, entry.result, strict=True))
+        print(f"{equal} of {len(first.result)} replies are equal to those of {name}.")
 
 
-def styles(settings: Settings, source: Source) -> None:
-    """Windows do not grow with the episode, so its last three steps stand for it."""
-    for data in settings.data or [""]:
-        (draw,) = first_draws(settings, 1, data)
-        for prompt in "chat", "window":
-            steps = draw.episode.steps[-3:] if prompt == "window" else draw.episode.steps
-            print(f"{Path(data).name or 'The built-in data'}, --prompt {prompt}:", end=" ")
-            styled = replace(source, style=replace(source.style, prompt=prompt))
-            compare([draw._replace(episode=replace(draw.episode, steps=steps))], styled, settings)
-
-
-def moved_task(episode: Episode, late: bool) -> Episode:
-    """The episode with its task only at the very start of each prompt, or at the very end."""
-    steps = []
-    for step in episode.with_task("as stated").steps:
-        prompt, at = [replace(message, spans=()) for message in step.prompt], -1 if late else 0
-        before, after = (f"{prompt[at].content}\nTask: ", "") if late else ("Task: ", f"\n{prompt[at].content}")
-        copy = Span(len(before), len(before + episode.task), "task")
-        prompt[at] = Message(prompt[at].role, before + episode.task + after, (copy,))
-        steps.append(Step((*prompt, step.reply), len(prompt), step.tools))
-    return replace(episode, steps=tuple(steps))
-
-
-def sharing(settings: Settings, source: Source) -> None:
-    (draw,), model = first_draws(settings, 1), Trainee(source).model
-
-    def passes(steps: list[Example], *trees: list[list[int]]) -> float:
-        total = 0.0
-        for prompts in trees:
-            nll = torch.cat(model.nll(prompts, [step.reply for step in steps] * (len(prompts) // len(steps)))).sum()
-            nll.backward()
-            total += nll.item() / sum(len(step.reply) for step in steps)
-        model.network.zero_grad()
-        return total
-
-    for late in (False, True):
-        print(f"Forward and backward through both branches of one episode, the task {'last' if late else 'first'}.")
-        steps = examples(draw._replace(episode=moved_task(draw.episode, late)), source, "reply")
-        vanilla, swapped = [step.prompt for step in steps], [step.swapped or step.prompt for step in steps]
-        contenders: dict[str, Callable[[], Any]] = {
-            "A tree for each branch": partial(passes, steps, vanilla, swapped),
-            "One tree": partial(passes, steps, vanilla + swapped),
-        }
-        same_loss(*race(contenders, settings.repeats, [model.network]))
-
-
-def stretched(draw: Draw, count: int) -> Draw:
-    """The episode with its turns repeated, up to `count` steps."""
-    first, messages = draw.episode.steps[0], draw.episode.steps[-1].prompt
-    if len(draw.episode.steps) < 2:
-        raise UserError(f"{draw.episode.name} has one step, and so no turn to repeat. Give other --data.")
-    conversation = (*first.prompt, *messages[first.index :] * count)
-    replies = [i for i, message in enumerate(conversation) if i >= first.index and message.role == "assistant"]
-    conversation = conversation[: replies[count - 1] + 1]
-    steps = tuple(Step(conversation, i, first.tools) for i in replies[:count])
-    return draw._replace(episode=replace(draw.episode, steps=steps))
-
-
-def length(settings: Settings, source: Source) -> None:
-    """Neither episode is checkpointed."""
-    (draw,), ours = first_draws(settings, 1), Trainee(source, replace(FLAGS, micro_tokens=10**6))
-    contenders, others, config = dict[str, Callable[[], Any]](), [], ours.model.network.config
-    for count in (2, 20):
-        longer = stretched(draw, count)
-        contenders[f"{count} steps"], (found,) = ours.update([longer], source), tokenized([longer], source)
-        pairs = (TokenTree([sequence for step in found for sequence in step.sequences()]).positions + 1).sum().item()
-        head = 2 * sum(len(step.reply) for step in found) * config.vocab_size
-        others.append((12 * config.num_hidden_layers * pairs + 8 * head) * config.hidden_size)
-    short, long = race(contenders, settings.repeats, [ours.model.network])
-    print(f"FLOPs, with attention and the head: {(long.flops + others[1]) / (short.flops + others[0]):.2f}×.\n")
-
-
-def dry_run(settings: Settings, source: Source) -> None:
-    """Without the costs that do not grow: imports and the tokenizer. Memory is what Python allocates."""
-    draws = first_draws(settings, settings.episodes)
-
-    def run(longer: list[Draw]) -> None:
-        with redirect_stdout(io.StringIO()):
-            preview([draw.episode for draw in longer], longer, 1.0, source, "reply", FLAGS.micro_tokens or 0)
-
-    print("| Steps | CPU s, the median | Peak MB |\n|---|---|---|")
-    for count in (settings.episode_steps or 30, 10 * (settings.episode_steps or 30)):
-        longer = [stretched(draw, count) for draw in draws]
-        tracemalloc.start()
-        run(longer)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        seconds = repeat(partial(run, longer), timer=time.process_time, repeat=settings.repeats, number=1)
-        print(f"| {count} | {median(seconds):.3g} | {peak / 1e6:.1f} |")
+def diagnosis(settings: Settings, source: Source) -> None:
+    """The greedy replies alone. The diagnosis also takes NLLs and attention, which the peers do not give."""
+    flags = diagnose.Settings(data=settings.data, tools=settings.tools, verdict_only=True)
+    episodes, held_out, _ = diagnose.episodes_for(flags, settings.episodes)
+    cases = samples.draw(episodes, held_out, settings.episodes, settings.seed, {}).cases[: settings.episodes]
+    asked = (replace(one, room=0) for one in diagnose.questions(cases, source.style, flags, True).values())
+    answering(settings, source, [list({one.key: one for one in asked if not one.temperature}.values())])
 
 
 def rollouts(settings: Settings, source: Source) -> None:
-    count, model, plain = settings.episodes, load_frozen(source), peers.load(source, frozen=True)
+    """The environment's time is left out."""
     turns: list[Sequence[Question]] = []
 
     class Recording(LocalAgent):
@@ -220,57 +147,31 @@ def rollouts(settings: Settings, source: Source) -> None:
             turns.append(questions)
             return super().answer(questions)
 
-    with Environments(Playing(workers=count, episode_steps=settings.episode_steps)) as environments:
-        games = environments.games("test")[:count]
-        list(environments.play(map(Rollout, games), Recording(source, model, count)))
-    print(f"{len(games)} episodes, {sum(map(len, turns))} steps. The environment's time is left out.")
-
-    def batched() -> list[list[int]]:
-        agent = LocalAgent(source, model, count)
-        return [answer["sampled"] for questions in turns for _, answer in agent.answer(questions)]
-
-    contenders: dict[str, Callable[[], Any]] = {
-        "tpnll": batched,
-        "The same without guesses": partial(without_guesses, batched),
-        "`generate` for each step": lambda: [peers.generated(plain, source, q) for some in turns for q in some],
-    }
-    count_equal(*race(contenders, settings.repeats, [model, plain], once=list(contenders)[2:]))
+    with Environments(Playing(workers=settings.episodes, episode_steps=settings.episode_steps)) as environments:
+        games = environments.games("test")[: settings.episodes]
+        list(environments.play(map(Rollout, games), Recording(source, slots=settings.episodes)))
+    answering(settings, source, turns)
 
 
-def diagnosis(settings: Settings, source: Source) -> None:
-    flags = diagnose.Settings(data=next(iter(settings.data), None), tools=settings.tools)
-    episodes, held_out, _ = diagnose.episodes_for(flags, settings.episodes)
-    cases = samples.draw(episodes, held_out, settings.episodes, settings.seed, {}).cases[: settings.episodes]
-    written = [
-        q for probe, q in diagnose.questions(cases, source.style, flags, False).items() if probe.name != "repeat"
-    ]
-    asked, agent, plain = list({q.key: q for q in written}.values()), LocalAgent(source), peers.load(source, True)
-    print(f"{len(cases)} episodes, {len(asked)} distinct probes.")
+def draw(settings: Settings, source: Source) -> None:
+    if not settings.pool:
+        raise UserError("The draw needs tasks. Give a file of them as --pool.")
+    tasks, rng = sorted(set(read_pool(settings.pool))), random.Random(settings.seed)
+    pools = {f"{len(some):,} tasks": some for some in (rng.sample(tasks, len(tasks) // 10), tasks)}
 
-    def batched() -> list[Any]:
-        answers = {question.key: answer for question, answer in agent.answer(asked)}
-        return [(answers[question.key]["content"], answers[question.key]["tool_calls"]) for question in asked]
+    def drawn(some: list[str]) -> None:
+        goal_of.cache_clear()
+        pool = Pool(some)
+        for task in some:
+            pool.draw(task, settings.seed)
 
-    def generated(question: Question) -> Any:
-        reply, _ = agent.parser.read_tokens(peers.generated(plain, source, question), question.step.tools)
-        return reply.content, [(call.name, call.arguments) for call in reply.tool_calls]
-
-    contenders: dict[str, Callable[[], Any]] = {
-        "tpnll": batched,
-        "The same without guesses": partial(without_guesses, batched),
-        "`generate` for each probe": lambda: [*map(generated, asked)],
-    }
-    count_equal(*race(contenders, settings.repeats, [agent.model, plain], once=list(contenders)[2:]))
-
-
-def without_guesses(call: Callable[[], Any]) -> Any:
-    with patch("tpnll.agents.decoding.continuation", return_value=[]):
-        return call()
-
-
-def count_equal(ours: Entry, unguessed: Entry, theirs: Entry) -> None:
-    equal = sum(a == b == c for a, b, c in zip(ours.result, unguessed.result, theirs.result, strict=True))
-    print(f"{equal} of {len(ours.result)} replies are equal.\n")
+    race({name: partial(drawn, some) for name, some in pools.items()}, settings.repeats)
+    for name, some in pools.items():
+        pool, exact, sample = Pool(some), Pool(some, by="exact"), rng.sample(some, min(len(some), 500))
+        found = sum(len({*pool.nearest(task)} & {*exact.nearest(task)}) for task in sample)
+        print(
+            f"{name}: {found / (NEIGHBOURS * len(sample)):.1%} of {len(sample)} tasks' neighbours are the exact ones."
+        )
 
 
 def grpo(settings: Settings, source: Source) -> None:
@@ -299,24 +200,26 @@ def grpo(settings: Settings, source: Source) -> None:
 
     contenders = {
         "tpnll": ours.updating(backward),
-        "Every step separately": ours.updating(lambda: peers.grpo(plain, steps, flags.clip, flags.beta)),
+        "Every step separately": ours.updating(lambda: peers.grpo(plain, source, steps, flags.clip, flags.beta)),
     }
     everyone = [ours.model.network, reference.network, plain]
-    same_loss(*race(contenders, settings.repeats, everyone, once=list(contenders)[1:]))
+    same_loss(source, *race(contenders, settings.repeats, everyone, once=list(contenders)[1:]))
 
 
-JOBS = {job.__name__: job for job in (sft, naive, styles, sharing, length, dry_run, rollouts, diagnosis, grpo)}
+JOBS = {job.__name__: job for job in (sft, diagnosis, rollouts, grpo, draw)}
 
 
 def main(settings: Settings) -> None:
     if unknown := set(settings.jobs) - JOBS.keys():
         raise UserError(f"There is no job {min(unknown)!r}. Choose from {', '.join(JOBS)}.")
-    source, dtype = models.locate(settings.model, settings), "bf16" if has_bf16() else "fp32"
-    threads = torch.get_num_threads()
-    print(f"{settings.model} in {dtype} on {ranks.device().type}, {threads} threads, torch {torch.__version__}.")
-    for name in settings.jobs or JOBS:
-        print(f"\n## {name}\n", flush=True)
-        JOBS[name](settings, source)
+    with tempfile.TemporaryDirectory() as folder:
+        source = models.locate(settings.model, settings)
+        source = random_qwen35(source, folder, settings) if settings.hybrid else source
+        dtype, threads = "bf16" if has_bf16(source.precision) else "fp32", torch.get_num_threads()
+        print(f"In {dtype} on {ranks.device().type}, with {threads} threads and torch {torch.__version__}.")
+        for name in settings.jobs:
+            print(f"\n## {name}\n", flush=True)
+            JOBS[name](settings, source)
 
 
 if __name__ == "__main__":

@@ -7,17 +7,14 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from tpnll import ranks
 from tpnll.cli import say
-from tpnll.models import has_bf16, linear
 
 
 @dataclass
@@ -26,7 +23,6 @@ class Entry:
     times: list[float] = field(default_factory=list)
     gigabytes: float = 0.0  # the peak, beyond what was held before
     tokens: int = 0
-    flops: float = 0.0  # of the backbone's linear layers
 
     @property
     def seconds(self) -> float:
@@ -38,13 +34,6 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
     return result, time.perf_counter() - started
-
-
-def matmul_peak() -> float:
-    """FLOP/s of the best of a few square products."""
-    n = 2048 if ranks.device().type == "cpu" else 8192
-    x = torch.randn(n, n, device=ranks.device(), dtype=torch.bfloat16 if has_bf16() else torch.float32)
-    return 2 * n**3 / min(timed(partial(multiply, x, x))[1] for multiply in [F.linear, linear] * 8)
 
 
 def watch_memory() -> Callable[[], float]:
@@ -68,18 +57,15 @@ def watch_memory() -> Callable[[], float]:
 
 
 def first_run(call: Callable[[], Any], models: Sequence[Any]) -> Entry:
-    """A contender's result, its memory, and the work that it gives these models."""
+    """A contender's result, its memory, and the tokens that it gives these models."""
     entry = Entry()
+
+    def count(_: Any, inputs: Any) -> None:
+        entry.tokens += inputs[0].numel()
+
     with ExitStack() as hooks:
         for model in models:
-            layers = [layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear)]
-            weights = sum(layer.weight.numel() for layer in layers)
-
-            def count(_: Any, inputs: Any, output: Any, weights: int = weights) -> None:
-                entry.tokens += inputs[0].numel()
-                entry.flops += (6 if output.requires_grad else 2) * weights * inputs[0].numel()
-
-            hooks.enter_context(model.get_input_embeddings().register_forward_hook(count))
+            hooks.enter_context(model.get_input_embeddings().register_forward_pre_hook(count))
         peak = watch_memory()
         entry.result, seconds = timed(call)
         entry.times, entry.gigabytes = [seconds], peak()
@@ -94,20 +80,17 @@ def race(
     for name in sorted(contenders, key=lambda name: name not in once):
         entries[name] = first_run(contenders[name], models)
         say(f"{name}, first run: {entries[name].seconds:.3g} s")
-    entries, peaks = {name: entries[name] for name in contenders}, [matmul_peak()] if models else []
+    entries = {name: entries[name] for name in contenders}
     for repeat in range(repeats):
-        peaks += [matmul_peak()] if models else []
         for name in (name for name in contenders if name not in once):
             started = time.process_time()  # it shows whether another job had the cores
             entries[name].times[repeat:] = [timed(contenders[name])[1]]
             say(f"{name}: {entries[name].times[-1]:.3g} s, {time.process_time() - started:.3g} CPU s")
     first = next(iter(entries.values())).seconds
-    work = f" Tokens | Of {max(peaks) / 1e9:.0f} GFLOP/s |" if models else ""
-    print(f"\n| | Median s | Range | n | × the first row | Peak GB |{work}\n|{'---|' * (8 if models else 6)}")
+    print("\n| | Median s | Range | n | × the first row | Peak GB | Tokens |\n|---|---|---|---|---|---|---|")
     for name, entry in entries.items():
         cells = [name, f"{entry.seconds:.3g}", f"{min(entry.times):.3g}–{max(entry.times):.3g}", len(entry.times)]
-        cells += [f"{entry.seconds / first:.2f}", f"{entry.gigabytes:.2f}"]
-        cells += [f"{entry.tokens:,}", f"{entry.flops / entry.seconds / max(peaks):.0%}"] if models else []
+        cells += [f"{entry.seconds / first:.2f}", f"{entry.gigabytes:.2f}", f"{entry.tokens:,}" if models else ""]
         print(f"| {' | '.join(map(str, cells))} |")
     print(flush=True)
     return list(entries.values())

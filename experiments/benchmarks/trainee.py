@@ -15,9 +15,9 @@ FLAGS = train_sft.Settings(lam=LAM, lr=0.0, micro_tokens=4096)  # so that every 
 HIGH_FLOOR = 1.0, 1e4  # reference NLLs that keep every hinge active, which is the costliest case
 
 
-def same_loss(*entries: Entry) -> None:
+def same_loss(source: Source, *entries: Entry) -> None:
     losses = [entry.result for entry in entries]
-    if not all(math.isclose(loss, losses[0], abs_tol=2e-2 if has_bf16() else 1e-4) for loss in losses):
+    if not all(math.isclose(loss, losses[0], abs_tol=2e-2 if has_bf16(source.precision) else 1e-4) for loss in losses):
         raise AssertionError(f"The contenders do not compute the same loss: {losses}")
 
 
@@ -39,13 +39,13 @@ class Trainee:
 
         return update
 
-    def update(
-        self, draws: Sequence[Draw], source: Source, lam: float = LAM, objective: str = "floor"
-    ) -> Callable[[], float]:
-        """A whole update, from text."""
+    def update(self, draws: Sequence[Draw], lam: float, objective: str = "floor") -> Callable[[], float]:
+        """A whole update, from text. The floor's includes the reference's pass, for which the model stands in."""
 
         def backward() -> float:
-            episodes = tokenized([draw if lam else draw._replace(swap=None) for draw in draws], source)
+            episodes = tokenized([draw if lam else draw._replace(swap=None) for draw in draws], self.model.source)
+            if lam and objective == "floor":
+                train_sft.score(self.model, [[step for step in steps if step.swapped] for steps in episodes])
             return train_sft.forward_backward(self.model, episodes, train_sft.Method(objective=objective), lam)["loss"]
 
         return self.updating(backward)
