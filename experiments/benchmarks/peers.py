@@ -1,6 +1,5 @@
 """What tpnll is timed against: TRL, separate passes with full logits, and transformers' batched generation."""
 
-import copy
 import math
 import tempfile
 from collections.abc import Callable, Collection, Sequence
@@ -14,7 +13,6 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from tpnll import models, ranks
 from tpnll.kernels.losses import floor_loss, grpo_loss
-from tpnll.kernels.shared_prefix import shared_length
 from tpnll.models import autocast, has_bf16
 from tpnll.tokens import Example, Source
 from tpnll.train_grpo import TrainedStep
@@ -121,25 +119,13 @@ def grpo(model: Any, source: Source, samples: Sequence[TrainedStep], clip: float
 
 
 @torch.no_grad()
-def generate(
-    model: Any, prompts: list[list[int]], limit: int, stops: Collection[int], size: int, caches_prefix: bool = False
-) -> list[list[int]]:
-    """Greedy replies, from `generate` on batches of prompts that are alike in length.
-
-    With the prompts' common prefix in its cache, the padding comes after that, which a recurrent model cannot take.
-    """
+def generate(model: Any, prompts: list[list[int]], limit: int, stops: Collection[int], size: int) -> list[list[int]]:
+    """Greedy replies, from `generate` on batches of prompts that are alike in length."""
     order, replies = sorted(range(len(prompts)), key=lambda i: len(prompts[i])), {}
-    shared = shared_length(min(prompts)[:-1], max(prompts)[:-1]) if caches_prefix else 0
-    prefix = torch.tensor([prompts[0][:shared]], dtype=torch.long, device=model.device)
-    cached = model.base_model(prefix, use_cache=True).cache if shared else None
     for start in range(0, len(order), size):
-        rows = [torch.tensor(prompts[i][shared:], device=model.device) for i in order[start : start + size]]
-        tokens = torch.cat([prefix.expand(len(rows), -1), pad_sequence(rows, True, -1, "left")], 1)
-        cache = copy.deepcopy(cached)
-        if cache:
-            cache.batch_repeat_interleave(len(rows))
-        options = {"attention_mask": (tokens >= 0).long()} | ({"cache": cache} if cache else {})
-        written = model.generate(tokens.clamp(min=0), greedy(limit, stops), **options)
+        rows = [torch.tensor(prompts[i], device=model.device) for i in order[start : start + size]]
+        tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        written = model.generate(tokens.clamp(min=0), greedy(limit, stops), attention_mask=(tokens >= 0).long())
         for i, reply in zip(order[start:], written[:, tokens.shape[1] :].tolist(), strict=False):
             replies[i] = reply[: next((n for n, token in enumerate(reply, 1) if token in stops), limit)]
     return [replies[i] for i in range(len(prompts))]
