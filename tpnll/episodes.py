@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -101,7 +102,7 @@ class Step:
         return self.conversation[self.index]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Episode:
     name: str  # where it came from, for messages: "train.jsonl line 12", or a game
     task: str
@@ -111,7 +112,7 @@ class Episode:
     def actions(self) -> list[str]:
         return [step.reply.action for step in self.steps]
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """The same under any file's name."""
         return digest([self.task, self.actions, [message.content for message in self.steps[-1].prompt]])[:24]

@@ -43,7 +43,7 @@ class Use(NamedTuple):
 
 
 def has_digit(text: str) -> bool:
-    return any(character.isdigit() for character in text)
+    return any(map(str.isdigit, text))
 
 
 def is_id(text: str) -> bool:
