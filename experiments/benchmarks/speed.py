@@ -121,8 +121,7 @@ def answering(settings: Settings, source: Source, turns: Sequence[Sequence[Quest
     contenders["`generate`, 8 at a time"] = partial(theirs, partial(peers.generate, size=8))
     if not recurrent_layers(plain):
         contenders["`generate_batch`"] = partial(theirs, peers.generate_batch)
-    slower = list(contenders)[1:-1]  # `generate`, where there is a better peer
-    first, *others = race(contenders, settings.repeats, [model, plain], once=slower)
+    first, *others = race(contenders, settings.repeats, [model, plain])
     for name, entry in zip(list(contenders)[1:], others, strict=True):
         equal = sum(a == b for a, b in zip(first.result, entry.result, strict=True))
         print(f"{equal} of {len(first.result)} replies are equal to those of {name}.")
