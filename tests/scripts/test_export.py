@@ -71,3 +71,13 @@ def test_a_multimodal_model_keeps_its_processor(tmp_path):
     assert "Gemma3ImageProcessor" in (out / "preprocessor_config.json").read_text()
     found, expected = (AutoModelForCausalLM.from_pretrained(path)(TOKENS).logits for path in (out, tmp_path / "base"))
     assert torch.equal(found, expected)
+
+
+def test_the_text_model_of_a_multimodal_one_says_its_dtype(tmp_path):
+    text = dict(ARCHITECTURES["qwen3_5_text"], vocab_size=len(tiny_tokenizer()))
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    out = exported(tmp_path / "base", tmp_path / "out", dtype="bfloat16")
+    assert json.loads((out / "config.json").read_text())["dtype"] == "bfloat16"
