@@ -86,7 +86,7 @@ def keep_config(base: str, model: Any, folder: Path) -> None:
         copy_files(base, PROCESSOR_FILES, folder)
     elif "text_config" in config:
         warn(f"Only the language model of {base} was loaded, so the export takes text alone.")
-        config = config["text_config"] | {"model_type": model.config.model_type, "dtype": model.dtype}
+        config = config["text_config"] | {"model_type": model.config.model_type}
     config["architectures"] = [type(model).__name__]
     text_config = config.get("text_config", config)
     text_config["vocab_size"] = model.config.get_text_config().vocab_size

@@ -83,8 +83,8 @@ def locate(name: str, flags: Prompting, beside: Source | None = None) -> Source:
         found = model_file(weights, "adapter_config.json")
         if found:
             weights, adapter = json.loads(found.read_text())["base_model_name_or_path"], weights
-        config = AutoConfig.from_pretrained(weights, trust_remote_code=False)
-        stored_in, config = "bf16" if config.dtype == torch.bfloat16 else None, config.get_text_config()
+        whole_config = AutoConfig.from_pretrained(weights, trust_remote_code=False)
+        config = whole_config.get_text_config()
         tokenizer = _tokenizer(name if model_file(name, "tokenizer_config.json") else weights)
         context = getattr(config, "max_position_embeddings", None) or sys.maxsize
         foreign = beside and tokenizer.get_vocab() != beside.template.tokenizer.get_vocab()
@@ -92,6 +92,7 @@ def locate(name: str, flags: Prompting, beside: Source | None = None) -> Source:
             with _loading(flags.chat_template):
                 _borrow_template(tokenizer, flags.chat_template)
         template = Template(tokenizer, name, context, style.template_kwargs, _end_tokens(weights, adapter))
+        stored_in = "bf16" if whole_config.dtype == torch.bfloat16 else None
         precision = note.get("precision") if note else stored_in
         precision = "fp32" if adapter and _changes_the_ends(adapter) else precision
         return Source(name, weights, adapter, style, template, config.hidden_size, precision)
@@ -209,6 +210,8 @@ def load(source: Source, dtype: torch.dtype | str) -> Any:
 
 def write_config(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
     """A model's config.json, with the dtype in which `from_pretrained` and vLLM are to open it."""
+    if "torch_dtype" not in config:
+        config.setdefault("dtype")
     for part in config, *(value for value in config.values() if isinstance(value, dict)):
         for key in part.keys() & {"dtype", "torch_dtype"}:
             part[key] = str(dtype).removeprefix("torch.")

@@ -1,7 +1,5 @@
 """Contenders in one process, taking turns, so that a machine's changing speed meets them all alike."""
 
-import ctypes
-import gc
 import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -38,7 +36,7 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 def watch_memory() -> Callable[[], float]:
     """Start afresh, and return what gives the peak growth since, in GB. Off a GPU it needs Linux and glibc."""
-    gc.collect()
+    ranks.release_memory()
     if ranks.device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
@@ -46,7 +44,6 @@ def watch_memory() -> Callable[[], float]:
     status = Path("/proc/self/status")
     if not status.exists():
         return lambda: float("nan")
-    ctypes.CDLL(None).malloc_trim(0)
     status.with_name("clear_refs").write_text("5")
 
     def peak() -> float:
