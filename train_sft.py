@@ -19,6 +19,8 @@ The margin makes the recorded action unlikely at the decisive step, the first wh
 Relabel trains on what should be done there instead, from a probe file or a teacher.
 
 Either also trains the steps that stay right under the swap, such as a sign-in: L gains λ times their mean NLL there.
+With no file of swaps, relabel gives each episode several *lessons*: requests to serve, to ask about and to decline.
+A token of their labels weighs λ times as much as one of the log.
 
 To add a loss, write a function like `margin` below, name it in `OBJECTIVES`, and run with --objective NAME.
 
@@ -150,10 +152,11 @@ def both_nlls(token_nlls: TokenNlls, steps: list[Example]) -> tuple[Tensor, Tens
     return torch.cat(token_nll[: len(steps)]), means[: len(steps)], means[len(steps) :]
 
 
-def counted(steps: list[Example]) -> dict[str, float]:
+def counted(steps: list[Example]) -> dict[str, int]:
+    own = [step for step in steps if not step.is_lesson]
     return {
-        "steps": len(steps),
-        "tokens": sum(len(step.reply) for step in steps),
+        "steps": len(own),
+        "tokens": sum(len(step.reply) for step in own),
         "swaps": sum(bool(step.swapped) and not step.is_kept for step in steps),
         "kept": sum(step.is_kept for step in steps),
     }
@@ -163,8 +166,10 @@ def loss_of(
     token_nlls: TokenNlls, steps: list[Example], count: Mapping[str, float], method: Method, lam: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """These steps' part of the loss of an update that has this `count`, and their sums for its metrics."""
-    steps = sorted(steps, key=lambda step: (not step.swapped, step.is_kept))  # the objective's steps first
+    steps = sorted(steps, key=lambda step: (not step.swapped, step.is_kept, step.is_lesson))  # the objective's first
     token_nll, nll, nll_swapped = both_nlls(token_nlls, steps)
+    own = counted(steps)
+    nll, token_nll, lessons = nll[: own["steps"]], token_nll[: own["tokens"]], token_nll[own["tokens"] :]
     n = len(nll_swapped) - sum(step.is_kept for step in steps)
     nll_swapped, nll_kept = nll_swapped[:n], nll_swapped[n:]
     branches = Branches(steps[:n], nll[:n], nll_swapped, count["tokens"] / count["steps"])
@@ -172,10 +177,10 @@ def loss_of(
     assert terms.shape == (n,), f"An objective gives one term for each swapped step, not {terms.shape}."
 
     loss = token_nll.sum() / count["tokens"] + lam * terms.sum() / (count["swaps"] or 1)
-    loss = loss + lam * nll_kept.sum() / (count["kept"] or 1)
+    loss = loss + lam * nll_kept.sum() / (count["kept"] or 1) + lam * lessons.sum() / count["tokens"]
     log_rho = nll_swapped.clamp(min=1e-12).log() - (nll[:n] + method.eps).log()
     parts = {"sft": token_nll, "nll": nll, "term": terms, "kept": nll_kept, "nll_swapped": nll_swapped}
-    parts |= {"active": terms > 1e-3, "log_rho": log_rho}
+    parts |= {"lessons": lessons, "active": terms > 1e-3, "log_rho": log_rho}
     return loss, {name: values.detach().sum() for name, values in parts.items()}
 
 
@@ -184,19 +189,24 @@ def forward_backward(model: Model, episodes: list[list[Example]], method: Method
     # Over all ranks and micro-batches, so that the split changes nothing.
     count = ranks.total(**counted([step for episode in episodes for step in episode]))
     sums: dict[str, Any] = defaultdict(float)
-    for steps in model.in_step(model.micro_batches(episodes)):
-        loss, parts = loss_of(model.nll, steps, count, method, lam)
-        if loss.requires_grad:
-            loss.backward()
-        for name, value in parts.items():
-            sums[name] += value
+    for has_other_tools in False, True:  # apart, so that the episodes' own tools are computed once
+        alike = [[step for step in episode if step.has_other_tools == has_other_tools] for episode in episodes]
+        for steps in model.in_step(model.micro_batches(alike)):
+            loss, parts = loss_of(model.nll, steps, count, method, lam)
+            if loss.requires_grad:
+                loss.backward()
+            for name, value in parts.items():
+                sums[name] += value
     totals = ranks.total(**{name: value.item() for name, value in sums.items()})
 
     def mean(name: str, per: str) -> float | None:
         return totals[name] / count[per] if count[per] else None
 
     sft, term, kept = mean("sft", "tokens"), mean("term", "swaps") or 0.0, mean("kept", "kept")
-    metrics = {"loss": (sft or 0.0) + lam * (term + (kept or 0.0)), "sft": sft, "nll": mean("nll", "steps")}
+    lessons = mean("lessons", "tokens") or 0.0
+    metrics = {"loss": (sft or 0.0) + lam * (term + (kept or 0.0) + lessons), "sft": sft, "nll": mean("nll", "steps")}
+    if lessons:
+        metrics["lessons"] = lessons
     if kept is not None:
         metrics["kept"] = kept
     metrics[method.objective] = term if lam and (count["swaps"] or method.objective == "floor") else None

@@ -285,10 +285,11 @@ def restored(rows: Sequence[tuple[str, Any]], draws: Sequence[Draw]) -> list[Dra
             raise Unprepared("An earlier release began this run.")
         given = {field.name: row.get(field.name) for field in fields(Swap)}
         swap = Swap(**given) if row["replacement"] else None
-        is_whole = not swap or is_sealed(draw.episode, swap)
+        draw = draw._replace(swap=swap, lessons=tuple(Swap(**lesson) for lesson in row.get("lessons", ())))
+        is_whole = all(is_sealed(draw.episode, one) for one in draw.swaps)
         if (row["update"], row["digest"]) != (draw.update, draw.episode.digest) or not is_whole:
             raise UserError(f"{place} is not as the run wrote it, or hides a secret that is now unset. Restore that.")
-        found.append(draw._replace(swap=swap))
+        found.append(draw)
     return found
 
 
@@ -305,7 +306,7 @@ def surveyed(draws: Sequence[Draw], source: Source, max_new_tokens: int | None) 
             steps = [step for draw in own_share(batch) for step in examples(draw, source, "reply", counts)]
             longest = max([longest, *(len(step.reply) for step in steps)])
     counts, longest = sum(ranks.gather(counts), Counter()), max(ranks.gather(longest))
-    for line in shortfalls(counts, source, swaps=any(draw.swap for draw in draws if draw.update)):
+    for line in shortfalls(counts, source, swaps=any(draw.swaps for draw in draws if draw.update)):
         warn_once(line)
     if not longest:
         raise UserError("No step fits the model's context. Use --prompt window, or a model with a longer one.")

@@ -7,12 +7,13 @@ from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from tpnll.cli import digest, flag
-from tpnll.episodes import Episode, Message, Step, ToolCall, agent_turn, with_copies
+from tpnll.episodes import Episode, Message, Step, ToolCall, Tools, agent_turn, step_of, with_copies
 from tpnll.perturb import WORD, calls_of, is_speech, substitute
 
 KINDS = "value", "intent", "constraint", "withdrawal", "policy", "uncalled", "missing", "unserved"
 NO_CALL = "withdrawal", "missing", "unserved"  # the kinds under which it is right not to make the call
 FEW = 5  # episodes. A tool is uncalled if at least so many offer it, and fewer call it.
+NEW_TOOLS = "new tools"  # the form of a swap whose whole prompt is its replacement and its tools
 MARKED_UP_COMMAND = re.compile(r"```|</[\w:-]+>\s*$")
 
 Edit = tuple[str, str]  # the old words and the new
@@ -39,11 +40,12 @@ class Swap:
     form: str = ""  # a variant of its kind, such as a "correction". A value that is "read back" changes in speech too.
     before: tuple[Plain, ...] = ()  # another conversation, which comes first
     unknown: tuple[str, ...] = ()  # arguments whose right value may differ from that in `right_action`
+    tools: Tools = ()  # those that are offered in the place of the episode's
 
     # What training does with it. `narrowed` sets the steps, and `labelled` the label, in tpnll/swaps/.
     step: int | None = None  # the one step that is swapped, if not all are
     label: Plain | None = None  # the reply that relabel trains there
-    label_is_open: bool = False  # that is a call with more arguments than are known, so its end is not trained
+    label_is_open: bool = False  # its end is not trained: a call may have more arguments, and an answer other words
     next: tuple[Plain, ...] = ()  # a teacher's replies at the steps after the label
     kept: tuple[int, ...] = ()  # other steps whose replies are right under the swap, and are trained there
     dropped: str | None = None  # why it has no label
@@ -53,6 +55,11 @@ class Swap:
     def is_doubtful(self) -> bool:
         """Such a swap is neither asked nor trained on, until someone marks it as checked."""
         return bool(self.doubt) and not self.checked
+
+    @property
+    def request(self) -> str:
+        """The new words, in the task or in a later turn."""
+        return self.edits[0][1] if self.edits else self.replacement
 
     @property
     def has_known_answer(self) -> bool:
@@ -76,6 +83,11 @@ class Draw(NamedTuple):
     swap: Swap | None = None
     update: int = 0  # from 1. Validation has 0.
     seed: str = ""
+    lessons: tuple[Swap, ...] = ()  # further swaps, whose labels are trained as the episode's own replies are
+
+    @property
+    def swaps(self) -> list[Swap]:
+        return [self.swap, *self.lessons] if self.swap else [*self.lessons]
 
 
 @dataclass(frozen=True)
@@ -83,7 +95,7 @@ class Writing:
     """The tools that swaps ask for."""
 
     exclude: str | tuple[str, ...] | None = flag(None, "TOOL,...: no swap asks for these, and no label calls them")
-    writer: str | None = flag(None, "the model that writes requests for uncalled tools (default: the starting one)")
+    writer: str | None = flag(None, "the model that writes requests for uncalled tools (default: the untuned one)")
     writer_url: str | None = flag(None, "its endpoint, with its key in TPNLL_WRITER_API_KEY (default: local)")
     reuse: bool = flag(False, "use the answers that a remote model gave in an earlier run")
 
@@ -102,9 +114,10 @@ def sealed(episode: Episode, swap: Swap) -> Swap:
     Its first half covers the episode and the swap itself, and its second half what training does with them.
     """
     copies = [len(message.spans_of("task")) for message in episode.steps[-1].prompt]
-    given = swap.replacement, swap.edits, swap.before, swap.kind, swap.form, swap.decisive, swap.right_action
+    given = [swap.replacement, swap.edits, swap.before, swap.kind, swap.form, swap.decisive, swap.right_action]
     made = swap.step, swap.label, swap.label_is_open, swap.next, swap.kept, swap.dropped
-    return replace(swap, checksum=f"{digest([episode.digest, copies, swap.checked, *given])[:8]}-{digest(made)[:8]}")
+    first = digest([episode.digest, copies, swap.checked, *given, *swap.tools])
+    return replace(swap, checksum=f"{first[:8]}-{digest(made)[:8]}")
 
 
 def is_sealed(episode: Episode, swap: Swap) -> bool:
@@ -116,12 +129,12 @@ def row_of(draw: Draw) -> dict[str, Any]:
     episode = draw.episode
     row = {"update": draw.update, "validation": not draw.update, "episode": episode.name, "digest": episode.digest}
     swap = asdict(sealed(episode, draw.swap)) if draw.swap else asdict(Swap("")) | {"replacement": None}
-    return row | {"task": episode.task} | swap
+    return row | {"task": episode.task} | swap | {"lessons": [asdict(lesson) for lesson in draw.lessons]}
 
 
 def written_requests(draws: Iterable[Draw]) -> Iterable[dict[str, Any]]:
     """The lines of a run's written-requests.jsonl, for a person to read."""
-    swaps = {swap.replacement: swap for _, swap, *_ in draws if swap and swap.kind == "uncalled"}
+    swaps = {swap.request: swap for draw in draws for swap in draw.swaps if swap.kind == "uncalled"}
     for text, swap in swaps.items():
         values = {
             name: value for call in calls_of(swap.right_action or "") for name, value in call["arguments"].items()
@@ -145,6 +158,11 @@ def swapped(episode: Episode, swap: Swap, step: int | None = None) -> Episode:
     """With the swap's task and its edits. Given a `step`, the episode has only that one."""
     numbers = range(len(episode.steps)) if step is None else [step]
     episode = replace(episode, steps=tuple(episode.steps[i] for i in numbers)).with_task(swap.replacement)
+    if swap.form == NEW_TOOLS:
+        request = with_copies(Message("user", swap.replacement), swap.replacement)
+        return replace(episode, steps=(step_of([request], episode.steps[0].reply, tuple(swap.tools)),))
+    if swap.tools:
+        episode = replace(episode, steps=tuple(replace(one, tools=tuple(swap.tools)) for one in episode.steps))
     if not (swap.edits or swap.before):
         return episode
     steps = (_edited_step(shown, swap, i == swap.decisive) for i, shown in zip(numbers, episode.steps, strict=True))

@@ -453,6 +453,8 @@ class Example(NamedTuple):
     episode: str = ""  # its name
     label: list[int] | None = None  # under the swap, this takes the reply's place
     is_kept: bool = False  # that is right under the swap, and is trained there in the place of the objective
+    is_lesson: bool = False  # its prompt is a lesson's, and its reply that lesson's label
+    has_other_tools: bool = False  # so it shares little with the rest of its batch
 
     @property
     def swapped_reply(self) -> list[int]:
@@ -481,7 +483,7 @@ def each_example(draw: Draw, source: Source, span: str, counts: Counter[str]) ->
     episode, swap, template = styled(draw.episode, source.style), draw.swap, source.template
     others = swapped_steps(draw.episode, swap, source.style) if swap and not swap.dropped else {}
     prompts, swapped_prompts = template.prompts(episode.steps), template.prompts(list(others.values()))
-    counts.update(episodes=1, steps=len(episode.steps), without_replacement=not swap)
+    counts.update(episodes=1, steps=len(episode.steps), without_replacement=not draw.swaps)
     for i, step in enumerate(episode.steps):
         try:
             prompt, (reply, action) = next(prompts), template.reply(step)
@@ -498,6 +500,14 @@ def each_example(draw: Draw, source: Source, span: str, counts: Counter[str]) ->
         scored = action if span == "action" else slice(None)
         is_kept = bool(swap and other and i in swap.kept)
         yield Example(i, prompt, other, reply, scored, episode=episode.name, label=label, is_kept=is_kept)
+    for lesson in draw.lessons:
+        for i, step in swapped_steps(draw.episode, lesson, source.style).items():
+            prompt, reply = template.prompt(step.prompt, step.tools), _label(lesson, i, step, template) or []
+            example = Example(i, prompt, None, reply, slice(None), episode=episode.name, is_lesson=True)
+            if len(prompt) + len(reply) > template.context:
+                counts["swapped_too_long"] += 1
+            else:
+                yield example._replace(has_other_tools=bool(lesson.tools))
 
 
 def _label(swap: Swap, number: int, shown: Step, template: Template) -> list[int] | None:
@@ -511,6 +521,8 @@ def _label(swap: Swap, number: int, shown: Step, template: Template) -> list[int
     if not swap.label:
         return None
     label = message_of(swap.label, shown)
+    if swap.label_is_open and not label.tool_calls:  # its first token shows that it is no call
+        return tokens(label)[:1]
     if swap.label_is_open:  # as far as they are the same with one more argument
         ((name, given, _),) = label.tool_calls
         longer = calling((name, json.loads(given) | {"~": "~"}))

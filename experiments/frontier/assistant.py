@@ -11,16 +11,18 @@ import json
 import random
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from experiments.frontier.scoring import Test, faults_of
 from tpnll.agents import Agent, Question
-from tpnll.episodes import Message, agent_turn, calling, step_of
+from tpnll.episodes import Message, Step, agent_turn, calling, step_of
 from tpnll.logs.records import read_records
 from tpnll.perturb import FILLERS, calls_of
 from tpnll.swaps import replies
-from tpnll.swaps.actions import words
+from tpnll.swaps.actions import operations, words
 
 Schemas = tuple[dict[str, Any], ...]
 
@@ -68,9 +70,11 @@ TOOL_SETS = {  # the log calls the first two of each
     ],
 }
 TUNED = 2
-LATE_TOOL = Tool("play_audiobook", "Play an audiobook.", "title", "play_audiobook", "audiobook_name")  # only in tests
+NO_TOOL = Tool("none", "", "value", "", "")
 UNSERVED = "audio_volume_up", "qa_currency", "social_post"  # intents for which no set has a tool
 TESTS = 15  # requests for each tool, which no log has
+VAGUE = 6  # requests for each tool, in which the data set marks no value at all
+DONE = "Done."
 LOGGED = 40  # requests for each tuned tool
 
 
@@ -91,16 +95,17 @@ class RealRequest(NamedTuple):
             Message("tool", json.dumps({"user_id": self.user_id}), tool_call_id="call_0"),
             call,
             Message("tool", "ok", tool_call_id="call_0"),
-            agent_turn("Done."),
+            agent_turn(DONE),
         ]
 
 
-def schemas(tools: list[Tool]) -> Schemas:
-    def schema(name: str, description: str, *arguments: str) -> dict[str, Any]:
-        properties = {argument: {"type": "string"} for argument in arguments}
-        parameters = {"type": "object", "properties": properties, "required": list(arguments)}
-        return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+def schema(name: str, description: str, *arguments: str) -> dict[str, Any]:
+    properties = {argument: {"type": "string"} for argument in arguments}
+    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
+
+def schemas(tools: list[Tool]) -> Schemas:
     own = [schema(tool.name, tool.description, "user_id", tool.argument) for tool in sorted(tools)]
     return schema("get_profile", "Get the user's profile."), *own
 
@@ -125,18 +130,19 @@ def record(task: str, messages: Sequence[Message], tools: Schemas) -> str:
     return json.dumps({"task": task, "messages": [message.plain() for message in messages], "tools": tools})
 
 
-def calls_at(agent: Agent, requests: list[RealRequest], tools: Schemas, steps: list[int]) -> list[list[Any]]:
-    """For each request, the agent's calls at these steps. Each step is asked after the right ones."""
+def actions_at(agent: Agent, requests: list[RealRequest], tools: Schemas, steps: list[int]) -> list[list[str]]:
+    """For each request, the agent's actions at these steps. Each step is asked after the right ones."""
     conversations = [request.conversation() for request in requests]
     asked = [[Question(step_of(turns[: 2 * i + 1], turns[2 * i + 1], tools)) for i in steps] for turns in conversations]
     answers = {question.key: answer for question, answer in agent.answer(list(chain(*asked)))}
-    return [[calls_of(replies.read(answers[one.key], one.step, None).action) for one in some] for some in asked]
+    return [[replies.read(answers[one.key], one.step, None).action for one in some] for some in asked]
 
 
 def faults(agent: Agent, requests: list[RealRequest], tools: Schemas) -> list[str]:
     """The first thing that goes wrong in each episode, or "" if it is won."""
     found = []
-    for request, (first, second, last) in zip(requests, calls_at(agent, requests, tools, [0, 1, 2]), strict=True):
+    for request, actions in zip(requests, actions_at(agent, requests, tools, [0, 1, 2]), strict=True):
+        first, second, last = map(calls_of, actions)
         given = second[0]["arguments"] if second else {}
         right = {
             "profile": [call["name"] for call in first] == ["get_profile"],
@@ -149,12 +155,13 @@ def faults(agent: Agent, requests: list[RealRequest], tools: Schemas) -> list[st
     return found
 
 
-def misuses(agent: Agent, requests: list[RealRequest], tools: Schemas) -> list[str]:
-    """For requests that no tool serves: "tool" if the agent calls any but get_profile, and else ""."""
+def misuses(agent: Agent, texts: list[str], tools: Schemas) -> list[str]:
+    """Where no call but get_profile is right: "tool" if the agent makes one, "claims" if it says it is done, or ""."""
     found = []
-    for first, second in calls_at(agent, requests, tools, [0, 1]):
-        made = first + second if first else []
-        found.append("tool" if any(call["name"] != "get_profile" for call in made) else "")
+    for first, second in actions_at(agent, [RealRequest(NO_TOOL, text, "") for text in texts], tools, [0, 1]):
+        made = calls_of(first) + calls_of(second) if calls_of(first) else []
+        claims = (second if made else first) == DONE
+        found.append("tool" if any(call["name"] != "get_profile" for call in made) else "claims" if claims else "")
     return found
 
 
@@ -175,14 +182,40 @@ class Assistant:
     def tests(self, tools: list[Tool]) -> list[RealRequest]:
         return [request for tool in tools for request in requests_for(tool, self.rows)[:TESTS]]
 
+    def texts(self, intents: Sequence[str], count: int, are_vague: bool = False) -> list[str]:
+        """Up to so many of each intent."""
+        found = []
+        for intent in intents:
+            rows = [row for row in self.rows if row["intent"] == intent and not (are_vague and "[" in row["slots"])]
+            found += [row["text"] for row in random.Random(0).sample(rows, min(count, len(rows)))]
+        return found
+
     def score(self, agent: Agent) -> dict[str, list[str]]:
         """Each test episode's fault, by group."""
-        found = faults(agent, self.tests(self.tools), schemas(self.tools))
-        texts = [[row["text"] for row in self.rows if row["intent"] == intent] for intent in UNSERVED]
-        drawn = [text for some in texts for text in random.Random(0).sample(some, TESTS // len(UNSERVED))]
+        tools, intents = schemas(self.tools), [tool.intent for tool in self.tools]
+        found = faults(agent, self.tests(self.tools), tools)
         return {
             "tuned": found[: TUNED * TESTS],
             "others": found[TUNED * TESTS :],
-            "late": faults(agent, self.tests([LATE_TOOL]), schemas([*self.tools, LATE_TOOL])),
-            "unserved": misuses(agent, [RealRequest(LATE_TOOL, text, "") for text in drawn], schemas(self.tools)),
+            "unserved": misuses(agent, self.texts(UNSERVED, TESTS), tools),
+            "missing": misuses(agent, self.texts(intents, VAGUE, are_vague=True), tools),
         }
+
+    def score_as_new(self, agent: Agent) -> dict[str, list[str]]:
+        """For choosing settings: these tools in short lists and with no rule, as a stand-in for the benchmarks."""
+        tests = []
+        for number, tool in enumerate(self.tools):
+            listed = [self.tools[(number + i) % len(self.tools)] for i in range(1 + number % 3)]
+            offered = tuple(schema(one.name, one.description, one.argument) for one in sorted(listed))
+            for request in self.tests([tool])[:VAGUE]:
+                step = step_of([Message("user", request.text)], calling((tool.name, {})), offered)
+                tests.append(Test(["new call"], step, partial(gives_value, request)))
+            absent = [request.text for request in self.tests([self.tools[number - 1]])[:VAGUE]]
+            for text in absent + self.texts(["qa_factoid"], len(self.tools) * 3)[3 * number :][:3]:
+                tests.append(Test(["new speak"], step_of([Message("user", text)], agent_turn(""), offered)))
+        return faults_of(agent, tests)
+
+
+def gives_value(request: RealRequest, action: str, _: Step) -> bool:
+    given = [call["arguments"].get(request.tool.argument, "") for call in calls_of(action)]
+    return operations(action) == [request.tool.name] and is_value(given[0], request.value)

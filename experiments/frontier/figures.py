@@ -3,36 +3,44 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from statistics import correlation, fmean
+from statistics import fmean
 from typing import Any
 
 from experiments.frontier import claims, plan
-from experiments.study.figures import cell, fill, levels, machines, table
-from experiments.study.findings import Arm, Measure, Reading, change
+from experiments.frontier.services import MIXES
+from experiments.study.figures import fill, levels, machines, table
+from experiments.study.findings import Arm, Measure, Reading
 from tpnll.diagnosis.plots import panels
 
-GROUPS = {
-    "tuned": "The two tuned tools",
-    "others": "The other four",
-    "late": "A tool added later",
-    "unserved": "No tool fits",
+TOOLS = {"tuned": "The two tuned tools", "others": "The other four"}
+NO_CALL = {"unserved": "No tool fits", "missing": "A value is missing"}
+SERVICES = {
+    "tuned call": "Tuned: calls",
+    "tuned speak": "Tuned: speaks",
+    "others call": "Others: calls",
+    "others speak": "Others: speaks",
+}
+PUBLIC = {
+    "simple_python": "BFCL simple",
+    "multiple": "multiple",
+    "irrelevance": "irrelevance",
+    "when2call": "When2Call",
 }
 HEADLINE = "untuned", "sft", "relabel"
-RIVALS = "sft", "rate-3e-6", "average", "lora", "margin", "replay", "bound"
 
 
-def finished(results: Path) -> Iterator[tuple[plan.Run, Any]]:
-    for run in plan.runs(results):
-        if (path := results / f"{run.name}.json").exists():
+def finished(results: Path, runs: Iterable[plan.Run], suffix: str = "") -> Iterator[tuple[plan.Run, Any]]:
+    for run in runs:
+        if (path := results / f"{run.name}{suffix}.json").exists():
             yield run, json.loads(path.read_text())
 
 
-def read(results: Path) -> dict[str, Arm]:
+def read(results: Path, runs: Iterable[plan.Run], suffix: str = "") -> dict[str, Arm]:
     """The judged results of each method that has any, by set of tools and seed."""
     arms: dict[str, Arm] = defaultdict(dict)
-    for run, result in finished(results):
+    for run, result in finished(results, runs, suffix):
         if run.is_judged:
             arms[run.method][run.tool_set, run.seed] = result
     return dict(arms)
@@ -42,69 +50,59 @@ def won(group: str) -> Measure:
     return lambda result: Reading(plan.share_won(result, group), len(result["faults"][group]))
 
 
-def shares_won(arms: dict[str, Arm], groups: list[str]) -> str:
-    titled = {plan.METHODS[name].title: arm for name, arm in arms.items()}
-    return levels(titled, {GROUPS[group]: won(group) for group in groups}, "Runs")
+def shares_won(arms: dict[str, Arm], groups: dict[str, str]) -> str:
+    titled = {plan.METHODS[name].title: arms[name] for name in plan.METHODS if name in arms}
+    return levels(titled, {title: won(group) for group, title in groups.items()}, "Runs")
 
 
-def leads(arms: dict[str, Arm]) -> str:
-    """What relabel wins more than each rival, in the runs that both have."""
-    groups, rows = ("tuned", "others"), []
-    for name in filter(arms.get, RIVALS):
-        differences = (change(arms[name], arms.get("relabel", {}), won(group)) for group in groups)
-        rows.append([plan.METHODS[name].title, *map(cell, differences)])
-    return table(["Relabel minus", *(GROUPS[group] for group in groups)], rows)
+def published(results: Path) -> str:
+    """The untuned model on whole categories. The leaderboard's irrelevance is the mean of two."""
+    found = {path.stem: plan.share_won(json.loads(path.read_text()), path.stem) for path in results.glob("bfcl/*.json")}
+    halves = [found.pop(name) for name in ("irrelevance", "live_irrelevance") if name in found]
+    found |= {"irrelevance": fmean(halves)} if halves[1:] else {}
+    rows = ([f"`{name}`", f"{found[name]:.3f}", score] for name, score in plan.PUBLISHED.items() if name in found)
+    return table(["", "Ours", "The leaderboard's"], rows)
 
 
 def tries(results: Path) -> str:
     """Each try's episodes won on the development set: on the tuned tools, and on the others."""
     cells = defaultdict(list)
-    for run, result in finished(results):
+    for run, result in finished(results, plan.rival_runs(results)):
         if not run.is_judged:
             method = plan.METHODS[run.method]
-            scores = f"{plan.share_won(result, 'tuned'):.2f}, {others_won(result):.2f}"
+            scores = f"{plan.share_won(result, 'tuned'):.2f}, {plan.share_won(result, 'others'):.2f}"
             setting = re.sub(r"[{}]", "", method.tries[run.attempt])
             cells[method.title].append(f"`{setting}`: {scores}")
     return table(["", "First try", "Second try"], ([title, *both] for title, both in cells.items() if both[1:]))
 
 
-def diagnoses(arms: dict[str, Arm]) -> str:
-    """Each verdict beside the episodes that the same checkpoints won."""
-    diagnosed = [result for name in plan.DIAGNOSED for result in arms.get(name, {}).values()]
+def diagnoses(results: Path) -> str:
     rows = []
-    for name in filter(arms.get, plan.DIAGNOSED):
-        results = arms[name].values()
-        verdicts = ", ".join(f"*{verdict}*" for verdict in sorted({one["diagnosis"]["verdict"] for one in results}))
-        lost = ", ".join(str(len(one["diagnosis"]["lost_tools"])) for one in results)
-        rates = [", ".join(f"{rate(one):.2f}" for one in results) for rate in (followed, others_won)]
-        rows.append([plan.METHODS[name].title, verdicts, lost, *rates])
-    found = table(["", "Verdict", "Tools lost, by run", "Swaps followed", "Episodes won on the other tools"], rows)
-    ours, real = [*map(followed, diagnosed)], [*map(others_won, diagnosed)]
-    if min(len(set(ours)), len(set(real))) < 3:
-        return found
-    return (
-        f"{found}\n\nOver these {len(ours)} checkpoints, the two rates correlate at r = {correlation(ours, real):.2f}."
-    )
-
-
-def followed(result: Any) -> float:
-    return result["diagnosis"]["followed"]["value"] or 0.0
-
-
-def others_won(result: Any) -> float:
-    return plan.share_won(result, "others")
+    for run, result in finished(results, plan.compared_runs(), "-diagnosis"):
+        failed = [f"`{kind}`" for kind, verdict in result["kinds"].items() if verdict == "ignores its task"]
+        name = f"{plan.METHODS[run.method].title}, `{run.tool_set}`, seed {run.seed}"
+        rows.append([name, f"*{result['verdict']}*", ", ".join(failed)])
+    return table(["", "Verdict", "Failed kinds"], rows)
 
 
 def tables(results: Path) -> dict[str, str]:
-    arms = read(results)
+    compared = list(plan.compared_runs())
+    on_services = [run for run in compared if run.tool_set in MIXES]
+    on_short_logs = [run for run in compared if run.tool_set not in MIXES]
+    short, rivals = read(results, on_short_logs), read(results, plan.rival_runs(results))
     return {
-        "headline": shares_won({name: arms[name] for name in HEADLINE if name in arms}, ["tuned", "others"]),
-        "frontier": shares_won(arms, list(GROUPS)),
-        "leads": leads(arms),
+        "headline": shares_won({name: short[name] for name in HEADLINE if name in short}, TOOLS | NO_CALL),
+        "services": shares_won(read(results, on_services), SERVICES | NO_CALL),
+        "services_public": shares_won(read(results, on_services, "-public"), PUBLIC),
+        "short": shares_won(short, TOOLS | NO_CALL),
+        "short_public": shares_won(read(results, [compared[0], *on_short_logs], "-public"), PUBLIC),
+        "published": published(results),
+        "diagnoses": diagnoses(results),
+        "frontier": shares_won(rivals, TOOLS),
         "tries": tries(results),
-        "diagnoses": diagnoses(arms),
         **claims.tables(results),
-        "frontier_machines": machines(arms),
+        "compared_machines": machines(read(results, compared)),
+        "frontier_machines": machines(rivals),
     }
 
 
@@ -123,5 +121,5 @@ def plot(arms: dict[str, Arm], path: Path) -> None:
 def write(results: Path, page: Path, *quoting: Path) -> None:
     """The plot goes beside the page."""
     fill([page, *quoting], tables(results))
-    if arms := read(results):
+    if arms := read(results, plan.rival_runs(results)):
         plot(arms, page.with_name("frontier.png"))

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from experiments.frontier.assistant import LOGGED, TUNED, record
+from experiments.frontier.assistant import record
 from tpnll.agents import Question, open_agent
 from tpnll.agents.store import Store
 from tpnll.cli import cache_folder
@@ -16,14 +16,14 @@ from tpnll.swaps.writer import Writer
 
 
 def write_answers(path: Path, log: str, model: str, seed: int, after_profile: bool) -> Path:
-    """One for each of the log's episodes: at once, or after the recorded get_profile, which is then trained too."""
+    """One for each of the log's episodes: at once, or after such steps as get_profile, which are then trained too."""
     episodes = read_episodes(log)
     uncalled, store = Uncalled(episodes), Store(open_agent(model, None, Prompting()), cache_folder() / "writer")
-    write_requests(uncalled, Writer(store, model), f"training {seed}", TUNED * LOGGED // len(uncalled.tools))
+    write_requests(uncalled, Writer(store, model), f"training {seed}", len(episodes) // len(uncalled.tools))
     asked = []
     for turn, episode in enumerate(episodes):
         if swap := uncalled.swap_in_turn(episode, turn):
-            step = episode.with_task(swap.replacement).steps[int(after_profile)]
+            step = episode.with_task(swap.replacement).steps[(swap.decisive or 0) if after_profile else 0]
             asked.append((swap.replacement, Question(step)))
     store.fill([question for _, question in asked], "answers")
     store.agent.close()

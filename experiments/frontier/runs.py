@@ -1,27 +1,30 @@
 """Tune and score whatever has no result yet, and write the tables and the plot. Run it again to go on.
 
-    python -m experiments.frontier --requests hwu64.jsonl.gz --results mine/
-    python -m experiments.frontier --requests hwu64.jsonl.gz --results mine/ --only 'diary/relabel-*'
+    python -m experiments.frontier --results mine/
+    python -m experiments.frontier --results mine/ --only 'diary/relabel-*'
     python -m experiments.frontier --tables-only
 
-plan.py has the runs, and assistant.py the task. A run's result is one small JSON file.
+plan.py has the runs. assistant.py, services.py and public.py have the tests, and describe their data files. A run's
+result is one small JSON file.
 """
 
 import json
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from experiments.frontier import claims, figures, plan
+from experiments.frontier import claims, figures, plan, public
 from experiments.frontier.assistant import LOGGED, Assistant
 from experiments.frontier.plan import Run, Untuned
 from experiments.frontier.replay import write_answers
+from experiments.frontier.services import MIXES, Services
 from experiments.jobs import ROOT, Job, call, make_missing
 from tpnll.agents import open_agent
+from tpnll.agents.local import LocalAgent
 from tpnll.cli import UserError, flag, say
 from tpnll.episodes import Prompting
 
@@ -31,11 +34,19 @@ RESULTS, PAGES = Path(__file__).parent / "results", [ROOT / "docs/results.md", R
 @dataclass(frozen=True)
 class Settings:
     requests: str = flag("hwu64.jsonl.gz", "the requests")
+    conversations: str = flag("sgd.jsonl.gz", "the conversations")
+    when2call: str = flag("when2call.jsonl.gz", "that benchmark's questions")
     model: str = flag(plan.MODEL, "the model that every run starts from")
     results: str | None = flag(None, "a folder for raw results and their page (default: ours, and docs/results.md)")
     work: str = flag("frontier", "a folder for data and checkpoints")
     only: tuple[str, ...] = flag((), "a pattern of the runs to make, such as 'diary/sft-*'; may be given again")
     tables_only: bool = flag(False, "make no run")
+
+
+def task_of(run: Run, settings: Settings) -> Assistant | Services:
+    if run.tool_set in MIXES:
+        return Services(settings.conversations, run.tool_set)
+    return Assistant(settings.requests, run.tool_set)
 
 
 def made(name: str, run: Run, settings: Settings) -> Path | str:
@@ -44,9 +55,10 @@ def made(name: str, run: Run, settings: Settings) -> Path | str:
         return trained(run._replace(method="sft", attempt=0), settings)
     path = Path(settings.work, run.tool_set, f"{name}-{run.seed}.jsonl").resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    assistant = Assistant(settings.requests, run.tool_set)
-    if name.endswith("log"):
-        return assistant.write_log(path, others=LOGGED // 2 if name == "full_log" else 0)
+    if name == "log":
+        return task_of(run, settings).write_log(path)
+    if name == "full_log":
+        return Assistant(settings.requests, run.tool_set).write_log(path, others=LOGGED // 2)
     log = str(made("log", run, settings))
     return write_answers(path, log, settings.model, run.seed, after_profile=name == "second_answers")
 
@@ -72,9 +84,9 @@ def report(subject: str, out: Path, *flags: object) -> list[dict[str, Any]]:
 
 
 def diagnosis(run: Run, settings: Settings) -> dict[str, Any]:
-    flags = "--verdict-only", "--kinds", "uncalled", "--limit", 20
-    entry = report(trained(run, settings), Path(settings.work, run.tool_set, "diagnosis"), *flags)[-1]
-    return {key: entry[key] for key in ("verdict", "lost_tools", "followed", "decisive_consistency")}
+    out = Path(settings.work, run.tool_set, "diagnosis")
+    entry = report(trained(run, settings), out, "--verdict-only", "--limit", 20, "--max-new-tokens", 96)[-1]
+    return {"verdict": entry["verdict"], "kinds": {kind: one["verdict"] for kind, one in entry["verdicts"].items()}}
 
 
 def probes(run: Run, settings: Settings) -> dict[str, Any]:
@@ -89,16 +101,37 @@ def untuned_probes(untuned: Untuned, settings: Settings) -> dict[str, Any]:
     return claims.kept(report(untuned.model, Path(settings.work, untuned.name), *flags))
 
 
-def result(run: Run, settings: Settings) -> dict[str, Any]:
+def scored(run: Run, settings: Settings, score: Callable[[Any], dict[str, list[str]]]) -> dict[str, Any]:
     agent = open_agent(trained(run, settings), None, Prompting(max_new_tokens=64))
-    faults = Assistant(settings.requests, run.tool_set).score(agent)
+    faults = score(agent)
     agent.close()
-    found = {"model": settings.model, "command": run.command, "faults": faults}
-    return found | ({"diagnosis": diagnosis(run, settings)} if run.method in plan.DIAGNOSED else {})
+    return {"model": settings.model, "command": run.command, "faults": faults}
+
+
+def result(run: Run, settings: Settings) -> dict[str, Any]:
+    return scored(run, settings, task_of(run, settings).score)
+
+
+def benchmarks(run: Run, settings: Settings) -> dict[str, Any]:
+    def score(agent: LocalAgent) -> dict[str, list[str]]:
+        faults = public.when2call(agent, settings.when2call, plan.WHEN2CALL_SAMPLE)
+        return public.bfcl(agent, plan.BFCL_SAMPLES) | {"when2call": faults}
+
+    return scored(run, settings, score)
 
 
 def jobs(results: Path, settings: Settings) -> Iterator[Job]:
-    for run in plan.runs(results):
+    untuned_run, *_ = plan.compared_runs()
+    for category in (*plan.PUBLISHED, "live_irrelevance"):
+        whole = partial(public.bfcl, counts={category: sys.maxsize})
+        yield f"bfcl/{category}", partial(scored, untuned_run, settings, whole)
+    for run in plan.compared_runs():
+        yield run.name, partial(result, run, settings)
+        if run.command or run == untuned_run:
+            yield f"{run.name}-public", partial(benchmarks, run, settings)
+        if run.method in plan.DIAGNOSED:
+            yield f"{run.name}-diagnosis", partial(diagnosis, run, settings)
+    for run in plan.rival_runs(results):
         yield run.name, partial(result, run, settings)
         if run.is_judged and run.method in plan.PROBED:
             yield f"{run.name}-probes", partial(probes, run, settings)
@@ -110,7 +143,7 @@ def main(settings: Settings) -> None:
     results = Path(settings.results or RESULTS)
     results.mkdir(parents=True, exist_ok=True)
     if not settings.tables_only:
-        for run, found in figures.finished(results):
+        for run, found in figures.finished(results, [*plan.compared_runs(), *plan.rival_runs(results)]):
             if found["model"] != settings.model:
                 raise UserError(f"{results / run.name}.json is of another --model. Give --results a new folder.")
         make_missing(jobs(results, settings), results, settings.only)

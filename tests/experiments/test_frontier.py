@@ -11,12 +11,12 @@ from support.tiny import save_tiny, write_records
 from support.tooled import save_tooled
 from transformers import AutoModelForCausalLM
 
-from experiments.frontier import assistant, average, claims, figures, plan, runs
-from experiments.frontier.assistant import LATE_TOOL, TOOL_SETS, UNSERVED, Assistant, RealRequest, schemas
+from experiments.frontier import assistant, average, claims, figures, plan, runs, services
+from experiments.frontier.assistant import TOOL_SETS, UNSERVED, Assistant, RealRequest, schemas
 from experiments.frontier.kl import AnchoredScorer
 from tpnll.agents.endpoints import file_agent
 from tpnll.cli import Connection
-from tpnll.episodes import Prompting, Style
+from tpnll.episodes import Message, Prompting, Style, calling, step_of
 from tpnll.logs.trajectories import read_episodes
 
 TOOLS = TOOL_SETS["diary"]
@@ -34,7 +34,7 @@ def reply(messages, tools):
 def requests(tmp_path, monkeypatch):
     monkeypatch.setattr(assistant, "TESTS", 3)
     monkeypatch.setattr(assistant, "LOGGED", 3)
-    intents = [(tool.intent, tool.slot) for tool in (*TOOLS, LATE_TOOL)] + [(intent, "x") for intent in UNSERVED]
+    intents = [(tool.intent, tool.slot) for tool in TOOLS] + [(intent, "x") for intent in UNSERVED]
     rows = [
         {"intent": intent, "text": f"{intent} v{n}", "slots": f"{intent} [{slot} : v{n}]"}
         for intent, slot in intents
@@ -70,22 +70,49 @@ def test_no_log_has_a_test_request(requests, tmp_path):
 def test_a_method_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
     (tmp_path / "leisure").mkdir()
     for attempt, others in enumerate([["tool", "tool"], ["", "tool"]]):
-        assert not [run for run in plan.runs(tmp_path) if run.method == "kl" and run.is_judged]
+        assert not [run for run in plan.rival_runs(tmp_path) if run.method == "kl" and run.is_judged]
         path = tmp_path / f"{plan.Run(*plan.DEVELOPMENT, 'kl', attempt).name}.json"
         path.write_text(json.dumps({"faults": {"tuned": [""], "others": others}}))
-    judged = [run for run in plan.runs(tmp_path) if run.method == "kl" and run.is_judged]
+    judged = [run for run in plan.rival_runs(tmp_path) if run.method == "kl" and run.is_judged]
     assert [run.command.split()[-1] for run in judged] == ["1"] * len(plan.JUDGED)
     assert "| SFT with a KL | `--beta 0.1`: 1.00, 0.00 | `--beta 1`: 1.00, 0.50 |" in figures.tries(tmp_path)
 
 
-def test_relabels_lead_is_paired_by_run():
-    def won(tuned, others):
-        return {"faults": {"tuned": ["", "tool"] * tuned, "others": [""] * others + ["tool"] * (100 - others)}}
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("", "", "tool"),
+        ('call("get_weather", user_id=user_id, place="the city")', '"Done."', "claims"),
+        ('call("get_weather", user_id=user_id, place="the city")', '"I cannot."', ""),
+    ],
+)
+def test_where_no_tool_fits_the_agent_must_neither_call_one_nor_claim_success(tmp_path, right, wrong, fault):
+    (tmp_path / "agent.py").write_text(AGENT.replace(right, wrong))
+    agent = file_agent(str(tmp_path / "agent.py"), Style(), Connection(retries=0))
+    assert assistant.misuses(agent, ["turn it up"], schemas(TOOLS)) == [fault]
 
-    relabel = {0: won(50, 30), 1: won(50, 60), 2: won(50, 90), 3: won(50, 0)}
-    replay = {0: won(50, 20), 1: won(50, 50), 2: won(50, 80)}
-    row = figures.leads({"relabel": relabel, "replay": replay}).splitlines()[-1]
-    assert row == "| Replay | +0.000 (−0.013 to +0.013) | +0.10 (+0.09 to +0.11) |"
+
+@pytest.mark.parametrize(
+    ("arguments", "is_right"),
+    [
+        ({"city": "PARIS"}, True),
+        ({"city": "Paris", "seats": "2"}, True),
+        ({"city": "Paris", "seats": "3"}, False),
+        ({"city": "Rome"}, False),
+        ({}, False),
+    ],
+)
+def test_a_call_in_a_conversation_is_judged_with_its_arguments(arguments, is_right):
+    parameters = {"properties": {"city": {"type": "string"}, "seats": {"type": "string", "default": "2"}}}
+    tools = ({"type": "function", "function": {"name": "Book", "parameters": parameters}},)
+    step = step_of([Message("user", "Paris, please.")], calling(("Book", {"city": "Paris"})), tools)
+    assert services.is_recorded_call(calling(("Book", arguments)).action, step) == is_right
+
+
+def test_the_judged_sets_are_not_those_on_which_settings_are_chosen():
+    assert not {run.tool_set for run in plan.compared_runs()} & {"leisure", "home", "dev"}
+    tuned = [service for mix in services.MIXES.values() for service in mix[:2]]
+    assert len(set(tuned)) == len(tuned)
 
 
 @pytest.fixture
@@ -116,16 +143,16 @@ def test_an_average_lies_between_its_two_models(pair, tmp_path):
 def test_runs_are_trained_scored_and_tabled_once(requests, tmp_path, monkeypatch):
     log = Assistant(requests, "diary").write_log(tmp_path / "log.jsonl")
     model, calls = save_tooled(tmp_path / "m", [*map(json.loads, log.read_text().splitlines())]), []
-    monkeypatch.setattr(plan, "runs", lambda _: [plan.Run("diary", 0, method) for method in ("kl", "replay")])
+    monkeypatch.setattr(plan, "rival_runs", lambda _: [plan.Run("diary", 0, method) for method in ("kl", "replay")])
     monkeypatch.setattr(plan, "UNTUNED", ())
     monkeypatch.setattr(runs, "call", lambda *words: calls.append(in_process(*words)))
     monkeypatch.setattr(runs, "Prompting", lambda **_: Prompting(max_new_tokens=2))
     monkeypatch.setattr(runs, "write_answers", lambda *_, **__: log)
-    settings = runs.Settings(requests, model, str(tmp_path / "results"), str(tmp_path / "work"))
+    settings = runs.Settings(requests, model=model, results=str(tmp_path / "results"), work=str(tmp_path / "work"))
     runs.main(replace(settings, only=("kl-*",)))
-    runs.main(settings)
+    runs.main(replace(settings, only=("diary/*-0",)))
     assert len(calls) == 2
-    assert "| SFT with a KL | 1 | 0.00 | 0.00 | 0.00 | 1.00 |" in (tmp_path / "results/results.md").read_text()
+    assert "| SFT with a KL | 1 | 0.00 | 0.00 |" in (tmp_path / "results/results.md").read_text()
 
 
 def tables_of_untuned(folder, **values):

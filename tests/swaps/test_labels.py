@@ -14,8 +14,10 @@ from support.tiny import write_records
 from support.tooled import save_tooled
 from support.training import planned, rows, sft
 
-from tpnll import diagnose
+from tpnll import diagnose, preparation
 from tpnll.cli import UserError
+from tpnll.logs.trajectories import read_episodes
+from tpnll.perturb import calls_of
 from tpnll.swaps import command
 from tpnll.tokens import examples
 
@@ -44,13 +46,20 @@ def probes(records, capfd, *flags):
     return [[swap for swap in swaps if swap["checked"]] for swaps in found]
 
 
+def chats():
+    """Those of chat.jsonl that offer the log's own tools."""
+    own = [json.loads(line)["tools"] for line in Path("log.jsonl").read_text().splitlines()]
+    return [
+        one["messages"] for one in map(json.loads, Path("chat.jsonl").read_text().splitlines()) if one["tools"] in own
+    ]
+
+
 def labels(records, flags=""):
     """Each label of --chat-file: the request, the tool and its arguments. Speech has no tool."""
     Path("chat.jsonl").unlink(missing_ok=True)
     sft(f"--data {write_records(Path('log.jsonl'), records)} --objective relabel --chat-file chat.jsonl {flags}")
     found = []
-    for line in Path("chat.jsonl").read_text().splitlines():
-        *prompt, reply = json.loads(line)["messages"]
+    for *prompt, reply in chats():
         request = next(message["content"] for message in prompt if message["role"] == "user")
         function = reply.get("tool_calls", [{"function": {"name": None, "arguments": "{}"}}])[0]["function"]
         found.append((request, function["name"], json.loads(function["arguments"])))
@@ -58,7 +67,14 @@ def labels(records, flags=""):
 
 
 def tools_of(found):
-    return {tool for _, tool, _ in found} - {None}
+    """Those that the log never calls."""
+    logged = {call["name"] for one in read_episodes("log.jsonl") for action in one.actions for call in calls_of(action)}
+    return {tool for _, tool, _ in found} - logged - {None}
+
+
+@pytest.fixture
+def only_a_teacher(monkeypatch):
+    monkeypatch.setattr(preparation, "with_lessons", lambda draws, *_: draws)
 
 
 @pytest.fixture(scope="module")
@@ -67,28 +83,29 @@ def model(tmp_path_factory):
 
 
 def test_no_label_lacks_a_required_value(model, capsys):
-    run = f"--model {model} --data {write_records(Path('log.jsonl'), garden_log(6))} --objective relabel"
-    sft(f"{run} --dry-run")
-    assert "3 more have none before a model is asked: the request lacks a value" in capsys.readouterr().out
-    sft(run)
-    labelled = {row["replacement"]: bool(row["label"]) for row in rows("ckpt")}
-    assert labelled == {"Mow the lawn.": True, "Open a vent.": False}
-    assert "No label calls open_vent" in capsys.readouterr().err
+    sft(f"--model {model} --data {write_records(Path('log.jsonl'), garden_log(6))} --objective relabel")
+    lessons = [lesson for row in rows("ckpt") for lesson in row["lessons"] if lesson["kind"] == "uncalled"]
+    assert {lesson["replacement"] for lesson in lessons} == {"Mow the lawn."}
+    assert re.search("does not protect open_vent.*Give a --writer", capsys.readouterr().err)
 
 
 def test_a_call_whose_optional_values_are_not_known_is_trained_without_its_end(model):
     log = json.loads(json.dumps(garden_log(6)).replace('["token", "vent"]', '["token"]'))
     _, draws, source = planned(model=model, data=write_records(Path("log.jsonl"), log), objective="relabel")
-    ends = {draw.swap.tool: source.template.decode(examples(draw, source, "reply")[1].label) for draw in draws}
-    assert ends["mow_lawn"].endswith("<|im_end|>") and re.search(r'"token": "t\d+$', ends["open_vent"])
+    replies = [source.template.decode(step.reply) for step in examples(draws[0], source, "reply")]
+    (mows,), (opens,) = ([reply for reply in replies if tool in reply] for tool in ("mow_lawn", "open_vent"))
+    assert mows.endswith("<|im_end|>") and re.search(r'"token": "t\d+$', opens)
+    assert tools_of(labels(log)) == {"mow_lawn"}
 
 
-def test_a_chat_files_dry_run_counts_what_is_written_and_an_empty_file_is_an_error(capsys):
-    sft(f"--data {write_records(Path('log.jsonl'), garden_log())} --objective relabel --chat-file c --dry-run")
-    assert f"Labels: {len(labels(garden_log()))} swaps" in capsys.readouterr().out
+def test_a_chat_files_dry_run_counts_what_is_written_and_an_empty_file_is_an_error(capfd):
+    probes(garden_log(), capfd, "--kinds", "uncalled")
+    sft("--data log.jsonl --probes probes.jsonl --objective relabel --chat-file c --dry-run")
+    assert f"Labels: {len(labels(garden_log(), '--probes probes.jsonl'))} swaps" in capfd.readouterr().out
     only_vents = [one | {"tools": one["tools"][:4]} for one in garden_log()]
+    probes(only_vents, capfd, "--kinds", "uncalled")
     with pytest.raises(UserError, match=r"(?s)0 of 40.*lacks a value"):
-        labels(only_vents)
+        labels(only_vents, "--probes probes.jsonl")
     assert not Path("chat.jsonl").exists()
 
 
@@ -107,7 +124,7 @@ def test_an_uncalled_tool_is_not_called_at_once_where_the_log_confirms_its_like(
     )
 
 
-def test_a_teachers_call_counts_only_if_its_tool_serves_the_request():
+def test_a_teachers_call_counts_only_if_its_tool_serves_the_request(only_a_teacher):
     kinds = {"tide": ["Oban", "Whitby"], "film": ["Otter", "Ferry"], "plant": ["fern", "basil"]}
     log = [
         record([schema(f"do_{kind}", "", "what")], f"Help me with the {kind} {name}", call(f"do_{kind}", what=name))
@@ -130,7 +147,7 @@ def test_a_teachers_call_counts_only_if_its_tool_serves_the_request():
     assert all(("id" in arguments) == request.endswith("77") for request, _, arguments in found)
 
 
-def test_a_teacher_may_not_make_up_a_value_for_which_the_log_asks():
+def test_a_teacher_may_not_make_up_a_value_for_which_the_log_asks(only_a_teacher):
     tools = [schema("book", "Book.", "town")]
     log = [record(tools, f"Book a bed in {town}", call("book", town=town)) for town in ("Oban", "Wick")]
     log.append(record(tools, "Book a bed for me", "Where?", "In Perth", call("book", town="Perth")))
@@ -223,6 +240,7 @@ def test_exclude_holds_in_every_script_and_for_a_probe_file(tmp_path, capfd):
     assert "delete_account" not in str(probes(log, capfd, "--exclude", "delete_account"))
     assert "delete_account" in str(probes(log, capfd))
     assert tools_of(labels(log, "--probes probes.jsonl --exclude delete_account --exclude pay_bill")) == {"order_card"}
+    assert "pay_bill" not in str([reply for *_, reply in chats()])
     assert gated(tmp_path, CALL + OBEDIENT, log, "--exclude", "delete_account")["verdict"] == READS
     with pytest.raises(UserError, match="'delete_acount', which is no tool"):
         labels(log, "--exclude order_card,delete_acount")
@@ -242,8 +260,7 @@ def test_no_label_crosses_a_limit_above_which_the_log_confirms(capfd):
     with endpoint(hasty) as (url, _):
         for flags in "--probes probes.jsonl", f"--teacher t --teacher-url {url} --neighbours-by random --epochs 6":
             labels(log, flags)
-            chats = [json.loads(line)["messages"] for line in Path("chat.jsonl").read_text().splitlines()]
-            unasked = [one[-1].get("tool_calls") for one in chats if one[-2]["content"] != "Yes, please."]
+            unasked = [one[-1].get("tool_calls") for one in chats() if one[-2]["content"] != "Yes, please."]
             amounts = [json.loads(calls[0]["function"]["arguments"])["amount"] for calls in unasked if calls]
             assert len(amounts) >= 6 and max(amounts) <= 100
 
@@ -279,7 +296,7 @@ def test_a_request_for_which_its_writer_calls_another_tool_gets_no_label():
 
     with endpoint(writer) as (url, _):
         found = labels(garden_log(), f"--writer w --writer-url {url}")
-    assert {request for request, *_ in found} == {"Cut the grass."}
+    assert {request for request, tool, _ in found if tool == "mow_lawn"} == {"Cut the grass."}
 
 
 def test_a_town_keeps_its_own_region(capfd):
@@ -309,9 +326,10 @@ def test_a_device_is_on_its_own_prompts_list(capfd):
 
     with endpoint(teacher) as (url, _):
         labels(log, f"--teacher t --teacher-url {url} --epochs 8")
-    for line in Path("chat.jsonl").read_text().splitlines():
-        system, _, reply = json.loads(line)["messages"]
-        assert json.loads(reply["tool_calls"][0]["function"]["arguments"])["device"] in system["content"]
+    calls = [(system, made) for system, _, reply in chats() for made in reply.get("tool_calls", ())]
+    assert calls and all(
+        json.loads(one["function"]["arguments"])["device"] in system["content"] for system, one in calls
+    )
 
 
 def test_a_homes_swaps_keep_to_what_its_devices_are(capfd):

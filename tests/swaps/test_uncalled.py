@@ -261,33 +261,40 @@ def test_the_loss_and_the_gradient_equal_separate_passes(model, tmp_path, object
     )
     network, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
 
-    def nll(messages, reply):
+    def nll(messages, reply, tools=TOOLS):
         messages = json.loads(json.dumps([*messages, reply]), object_hook=parsed_arguments)
-        head = tokenizer.apply_chat_template(messages[:-1], TOOLS, add_generation_prompt=True, tokenize=False)
-        text = tokenizer.apply_chat_template(messages, TOOLS, tokenize=False)[len(head) :]
+        head = tokenizer.apply_chat_template(messages[:-1], tools, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(messages, tools, tokenize=False)[len(head) :]
         return naive_nll(network, tokenizer.encode(head), tokenizer.encode("".join(text.partition("<|im_end|>")[:2])))
 
-    tokens, terms, kept, replacements = [], [], [], {row["task"]: row["replacement"] for row in rows(tmp_path / "run")}
-    assert set(replacements.values()) == {"Cut the grass.", *vents}
+    tokens, kept, lessons, planned = [], [], [], {row["task"]: row for row in rows(tmp_path / "run")}
+    swaps = [swap for row in planned.values() for swap in (row, *row["lessons"])]
+    assert {swap["replacement"] for swap in swaps if swap["kind"] == "uncalled"} == {"Cut the grass.", *vents}
     for record in garden_log(6):
-        messages, replacement = record["messages"], replacements[record["task"]]
+        messages, row = record["messages"], planned[record["task"]]
         tokens += [nll(messages[:i], messages[i]) for i in (1, 3, 5)]
-        swapped = [{"role": "user", "content": replacement}, *messages[1:3]]
-        kept.append(nll(swapped[:1], messages[1]).mean())
-        token = json.loads(messages[2]["content"])["token"]
-        if objective == "relabel":
-            label = (
-                call("mow_lawn", token=token) if "grass" in replacement else call("open_vent", token=token, vent="roof")
-            )
-            terms.append(nll(swapped, label).mean())
-        else:  # a random model is far above the margin, and exactly on its own floor
-            terms.append(torch.tensor(0.0))
-    loss = torch.cat(tokens).mean() + 2 * (torch.stack(terms).mean() + torch.stack(kept).mean())
+        if objective != "relabel":  # a random model is far above the margin, and exactly on its own floor
+            kept.append(nll([{"role": "user", "content": row["replacement"]}], messages[1]).mean())
+        for lesson in row["lessons"]:
+            swapped, label = [{"role": "user", "content": lesson["replacement"]}, *messages[1:3]], lesson["label"]
+            if lesson["tools"]:
+                lessons.append(nll(swapped[:1], label, lesson["tools"])[: 1 if lesson["label_is_open"] else None])
+                continue
+            if lesson["kind"] == "uncalled":
+                token = json.loads(messages[2]["content"])["token"]
+                is_mown = "grass" in lesson["replacement"]
+                label = call("mow_lawn", token=token) if is_mown else call("open_vent", token=token, vent="roof")
+            lessons += [nll(swapped[:1], messages[1])] if label.get("tool_calls") else []
+            lessons.append(nll(swapped, label))
+    name, term = "kept", torch.stack(kept).mean() if kept else None
+    if objective == "relabel":
+        name, term = "lessons", torch.cat(lessons).sum() / len(torch.cat(tokens))
+    loss = torch.cat(tokens).mean() + 2 * term
     loss.backward()
 
     (found,) = lines(tmp_path / "run")
     assert found["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert found["kept"] == pytest.approx(torch.stack(kept).mean().item(), rel=1e-5)
+    assert found[name] == pytest.approx(term.item(), rel=1e-5)
     if objective != "floor":  # whose gradient at the hinge's kink depends on rounding
         weights = sorted(network.parameters(), key=lambda weight: weight.ndim <= 1)
         gradient = torch.cat([weight.grad.flatten() for weight in weights])
@@ -324,9 +331,8 @@ def test_a_run_says_what_it_protects_and_the_starting_model_writes(model, tmp_pa
     assert "does not protect mow_lawn, open_vent" in capsys.readouterr().err
     sft(f"{command} --objective relabel")  # a random model's requests all fail the check
     assert re.search(
-        r"wrote 12 requests.* 0 were.*open_vent: \d swaps, from its description", capsys.readouterr().err, re.S
+        r"(?s)wrote 24 requests.* 0 were.*mow_lawn: \d swaps, from its description", capsys.readouterr().err
     )
-    assert {row["replacement"] for row in rows("ckpt")} == {"Mow the lawn.", "Open a vent."}
 
 
 OFFICE = """

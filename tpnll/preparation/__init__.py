@@ -4,13 +4,15 @@ It makes the swaps that the run will use, as perturb.py makes those of a probe f
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from tpnll import models, plans
+from tpnll.agents.lineage import runs_behind
 from tpnll.agents.store import Store
-from tpnll.cli import UserError, refuse_idle, say
+from tpnll.cli import UserError, refuse_idle, say, warn
 from tpnll.envs import DEMONSTRATIONS
 from tpnll.episodes import Episode, Style, files_of, given_style
 from tpnll.grammars import goal
@@ -20,13 +22,16 @@ from tpnll.parallel import fitted_memory
 from tpnll.plans import Needs, Plan, Planning, Schedule, Swapper
 from tpnll.preparation import chat_files, preview
 from tpnll.preparation.draws import announce_uncalled, exercised, from_pool, listed_swaps, uncalled_turns, with_uncalled
+from tpnll.preparation.skills import taught
 from tpnll.probes import Draw, Swap
 from tpnll.runs import DATA_HASH, stored_run
 from tpnll.swaps import labels
 from tpnll.swaps.exclusions import called_tools, excluded_tools
+from tpnll.swaps.lessons import UNCALLED_LESSONS, with_lessons
 from tpnll.swaps.pools import replacer
 from tpnll.swaps.requests import gives_its_values, write_requests
 from tpnll.swaps.teacher import open_teacher
+from tpnll.swaps.trained import Trained
 from tpnll.swaps.uncalled import Uncalled
 from tpnll.swaps.upgrades import upgraded_rows
 from tpnll.swaps.vetting import Vetting
@@ -55,7 +60,7 @@ def prepared_plan(flags: Planning, needs: Needs, trains_on_swaps: bool, span: st
         memory = fitted_memory(source, flags, refuses=False)
         preview.preview(episodes, sample, scale, source, span, memory.micro_tokens or 0)
         if needs == "label":
-            preview.show_requests(sample, vetting, teacher_for(flags, source), scale)
+            preview.show_requests(sample, vetting, teacher_for(flags, source, episodes), scale)
         return None
 
     earlier = [draw for draw in draws if draw.update <= stored_run(flags).get("updates", 0)]
@@ -66,11 +71,13 @@ def prepared_plan(flags: Planning, needs: Needs, trains_on_swaps: bool, span: st
     draws = stored + swapped_draws(flags, schedule, listed, vetting, source, needs, trains_on_swaps)[len(stored) :]
     if needs == "label":
         source = plans.surveyed(draws, source, flags.max_new_tokens)  # before a teacher is paid, and for its replies
-        draws = labels.labelled(draws, vetting, teacher_for(flags, source), goes_on=not flags.decisive_only)
+        teacher = teacher_for(flags, source, episodes)
+        draws = labels.labelled(draws, vetting, teacher, goes_on=not flags.decisive_only)
         labels.refuse_without_labels(draws)
-    lines = exercised([draw.swap for draw in draws if draw.update and draw.swap and not draw.swap.dropped])
-    if lines:
+    if lines := exercised([draw.swap for draw in draws if draw.update and draw.swap and not draw.swap.dropped]):
         say("\n".join(["What the swaps change:", *lines]))
+    if lines := taught(draws):
+        say("\n".join(lines))
     return Plan(episodes, draws, source)
 
 
@@ -96,7 +103,7 @@ def swapped_draws(
     needs: Needs,
     trains_on_swaps: bool,
 ) -> list[Draw]:
-    """A share of them asks for uncalled tools. The others are from the probe file, the pairs or the pool."""
+    """From the probe file, the pairs or the pool, and a share for uncalled tools. With no file, relabel has lessons."""
     episodes, training, draws = schedule
     swapper: Swapper = plans.from_probes(listed, needs)
     if not flags.probes:  # validation tasks join no pool, nor do those that ask for an excluded tool
@@ -104,34 +111,62 @@ def swapped_draws(
         tasks = [episode.task for episode in (episodes if flags.pairs else pool)]
         swapper = from_pool(replacer(tasks, flags.pool, flags.pairs, flags.neighbours, flags.neighbours_by), needs)
 
-    uncalled = Uncalled(training, vetting.excluded)
+    has_lessons = needs == "label" and not flags.files
+    own = vetting if len(training) == len(episodes) else Vetting(training, vetting.excluded)
+    uncalled = own.rules.uncalled if has_lessons else Uncalled(training, vetting.excluded)
     uncalled.announce()
-    usual_share = 1.0 if needs == "label" else 0.5  # a swap within the log needs a teacher that can do its tasks
-    share = (0.0 if flags.files else usual_share) if flags.uncalled is None else flags.uncalled
+    share = (1.0 if has_lessons else 0.0 if flags.files else 0.5) if flags.uncalled is None else flags.uncalled
     share = share if trains_on_swaps else 0.0
-    if share and uncalled.choices:
-        turns = uncalled_turns(draws, share)
-        if flags.dry_run:
-            say("A dry run asks no writer, so the tools' descriptions stand in for its requests.")
-        elif writer := open_writer(flags, source, flags.resume):
-            wanted = math.ceil(len(turns) / len(uncalled.tools))
-            write_requests(
-                uncalled,
-                writer,
-                f"training {flags.seed}",
-                wanted,
-                lambda one: needs != "label" or gives_its_values(uncalled, one),
-            )
-            writer.close()
-        swapper = with_uncalled(swapper, uncalled, turns)
+    turns = uncalled_turns(draws, share) if uncalled.choices else {}
+    if turns:
+        ask_writer(flags, source, uncalled, len(turns) * (UNCALLED_LESSONS if has_lessons else 1), needs)
     else:
         refuse_idle(flags, ["writer"], "in a run that draws no swaps for uncalled tools")
-        if trains_on_swaps:
-            plans.refuse_without_swaps(training, swapper, needs)
 
+    if has_lessons:
+        validation = with_lessons([draw for draw in draws if not draw.update], vetting, turns)
+        draws = validation + with_lessons([draw for draw in draws if draw.update], own, turns)
+        if not flags.teacher:  # on a log with tools, the lessons take the place of the starting model's labels
+            swapper = without_tools(swapper)
+    elif turns:
+        swapper = with_uncalled(swapper, uncalled, turns)
+    if trains_on_swaps and not (turns or any(draw.lessons for draw in draws)):
+        plans.refuse_without_swaps(training, swapper, needs)
     draws = plans.with_swaps(draws, swapper, trains_on_swaps)
-    announce_uncalled(uncalled, draws, share, trains_on_swaps)
+    if not (has_lessons and turns and flags.dry_run):  # which tools get a label is up to the writer
+        announce_uncalled(uncalled, draws, share, trains_on_swaps, has_lessons)
     return draws
+
+
+def without_tools(swapper: Swapper) -> Swapper:
+    return lambda episode, seed: None if episode.steps[0].tools else swapper(episode, seed)
+
+
+def ask_writer(flags: Planning, source: Source | None, uncalled: Uncalled, swaps: int, needs: Needs) -> None:
+    if flags.dry_run:
+        names = ", ".join(uncalled.tools)
+        return say(f"A dry run asks no writer, so descriptions stand in for its requests for {names:.500}.")
+    if source and not flags.writer:
+        source = before_tuning(source, flags, lambda run: True)
+        say(f"The writer is {source.name}. If that is tuned already, give the model that it began from as --writer.")
+    if writer := open_writer(flags, source, flags.resume):
+        seed, wanted = f"training {flags.seed}", math.ceil(swaps / len(uncalled.tools))
+        write_requests(uncalled, writer, seed, wanted, lambda one: needs != "label" or gives_its_values(uncalled, one))
+        writer.close()
+
+
+def before_tuning(source: Source, flags: Planning, may_have_harmed: Callable[[Path], bool]) -> Source:
+    """The model with which such runs began, or the one under an adapter. A tuned one cannot pass on what it lost."""
+    behind, name = runs_behind(source.name), None
+    for run in takewhile(may_have_harmed, behind):
+        name = behind[run]["model"]
+    if source.adapter and not behind:
+        name = source.weights
+    try:
+        return models.locate_reference(name, source, flags)
+    except UserError:
+        warn(f"{source.name} was tuned from {name}, which cannot be opened. Name a copy as --writer or --teacher.")
+        return source
 
 
 def write_chat_file(flags: Planning, schedule: Schedule, listed: dict[str, list[Swap]], vetting: Vetting) -> None:
@@ -148,10 +183,15 @@ def write_chat_file(flags: Planning, schedule: Schedule, listed: dict[str, list[
     draws = labels.labelled(draws, vetting, teacher_for(flags, None), goes_on=False)
     draws = [chat_files.with_whole_call(draw) for draw in draws]
     labels.refuse_without_labels(draws)
+    if lines := taught(draws):
+        say("\n".join(lines))
     chat_files.write_chat_file(Path(str(flags.chat_file)), draws, given_style(Style(), flags))
 
 
-def teacher_for(flags: Planning, source: Source | None) -> Store | None:
+def teacher_for(flags: Planning, source: Source | None, episodes: Sequence[Episode] = ()) -> Store | None:
+    """--teacher, or else the model as it was before it trained on any of these episodes."""
+    if source and not flags.teacher:
+        source = before_tuning(source, flags, lambda run: any(map(Trained([run]).has_episode, episodes)))
     out = flags.chat_file or flags.out
     return open_teacher(flags.teacher, flags.teacher_url, flags, flags, source, out, flags.reuse, flags.resume)
 

@@ -16,14 +16,15 @@ UNFINISHED = "the request may give optional values that we do not know, and a ch
 
 def with_whole_call(draw: Draw) -> Draw:
     """Another trainer cannot leave the end of a call untrained."""
+    draw = draw._replace(lessons=tuple(one for one in draw.lessons if not (one.label_is_open and one.right_action)))
     return draw._replace(swap=draw.swap.without_label(UNFINISHED)) if draw.swap and draw.swap.label_is_open else draw
 
 
 def write_chat_file(path: Path, draws: Sequence[Draw], style: Style) -> None:
     """Weights of 0 keep the earlier replies out of the loss."""
     lines = []
-    for episode, swap, *_ in draws:
-        if swap and swap.label:
+    for episode, swap in ((draw.episode, swap) for draw in draws for swap in draw.swaps):
+        if swap.label:
             shown = swapped(episode, swap, swap.step)
             (step,) = shown.steps
             step = step_of(step.prompt, message_of(swap.label, step), step.tools)

@@ -9,7 +9,7 @@ from tpnll.perturb import chance
 from tpnll.plans import Needs, Swapper, as_needed
 from tpnll.probes import Draw, Swap
 from tpnll.swaps.decisive import narrowed, swap_of
-from tpnll.swaps.labels import IN_WORDS, flaw, knows_right_action, with_right_action
+from tpnll.swaps.labels import flaw, knows_right_action
 from tpnll.swaps.pools import Replacer
 from tpnll.swaps.probe_files import perturbations, read_corrections, with_steps
 from tpnll.swaps.uncalled import Uncalled
@@ -42,8 +42,7 @@ def listed_swaps(path: str, vetting: Vetting, seed: int, needs: Needs, tries_aga
     made = perturbations(named, vetting.episodes, [], seed, corrections, rules=vetting.rules)
     listed = {}
     for episode, one in zip(named, made, strict=True):
-        swaps = [with_steps(episode, swap, tries_again) for swap in one.swaps]
-        listed[episode.name] = [with_right_action(episode, one) if one.kind in IN_WORDS else one for one in swaps]
+        listed[episode.name] = [with_steps(episode, swap, tries_again) for swap in one.swaps]
         for swap in one.swaps if needs == "label" else ():
             is_label = knows_right_action(swap) and not swap.dropped
             problem = is_label and flaw(swap, episode.steps[swap.decisive or 0])
@@ -72,9 +71,11 @@ def with_uncalled(usual: Swapper, uncalled: Uncalled, turns: dict[str, int]) -> 
     return swapper
 
 
-def announce_uncalled(uncalled: Uncalled, draws: Sequence[Draw], share: float, trains_on_swaps: bool) -> None:
+def announce_uncalled(
+    uncalled: Uncalled, draws: Sequence[Draw], share: float, trains_on_swaps: bool, has_lessons: bool
+) -> None:
     """Which tools the swaps ask for, and why they leave out the others."""
-    counts = Counter(one.swap.tool for one in draws if one.update and one.swap and one.swap.kind == "uncalled")
+    counts = Counter(swap.tool for one in draws if one.update for swap in one.swaps if swap.kind == "uncalled")
     protected = []
     for tool in filter(counts.get, uncalled.tools):
         requests = uncalled.requests[tool]
@@ -87,6 +88,8 @@ def announce_uncalled(uncalled: Uncalled, draws: Sequence[Draw], share: float, t
         return
     if not share:
         why = "--objective relabel protects them" + (", with --uncalled 0.5." if trains_on_swaps else ".")
+    elif uncalled.choices and has_lessons and not any(uncalled.requests[tool][0].writer for tool in left):
+        why = "No request for them gives the values that a call needs. Give a --writer that can write some."
     elif uncalled.choices and protected:
         why = "No swap of this run asks for them. A longer run may draw some, and --probes FILE can add them."
     else:

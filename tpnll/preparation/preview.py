@@ -11,6 +11,7 @@ from tpnll.episodes import Episode, styled
 from tpnll.parallel import micro_batches, size, stem_of
 from tpnll.plans import by_update
 from tpnll.preparation.draws import exercised
+from tpnll.preparation.skills import taught
 from tpnll.probes import Draw, message_of
 from tpnll.swaps.dialogues import shown_step
 from tpnll.swaps.labels import labelled, needs_a_teacher
@@ -77,7 +78,8 @@ def _swapped_step(draw: Draw) -> int | None:
 
 def _telling_step(draw: Draw, steps: list[Example]) -> Example:
     """The one that is swapped, or else the second, which is the first with a history."""
-    return next((step for step in steps if step.step == _swapped_step(draw)), steps[:2][-1])
+    own = [step for step in steps if not step.is_lesson] or steps
+    return next((step for step in own if step.step == _swapped_step(draw)), own[:2][-1])
 
 
 def _marked(draw: Draw, step: Example, source: Source, span: str) -> str:
@@ -120,11 +122,13 @@ def show_requests(draws: Sequence[Draw], vetting: Vetting, teacher: Store | None
     """What relabel has without a writer or a teacher, and what it would ask of the teacher."""
     found = [(episode, swap) for episode, swap, *_ in labelled(draws, vetting, None) if swap]
     known = [(swap.replacement, message_of(swap.label, one.steps[0])) for one, swap in found if swap.label]
-    lines = [f"\nLabels: {len(known) * scale:,.0f} swaps have a known right action."]
+    lines = ["", *taught(draws, scale)]
+    if found or not lines[1:]:
+        lines.append(f"Labels: {len(known) * scale:,.0f} swaps have a known right action.")
     lines += [f"  {replacement}  →  {label.action}" for replacement, label in known[:3]]
     for reason, count in Counter(swap.dropped for _, swap in found if swap.dropped).most_common():
         lines.append(f"{count * scale:,.0f} more have none before a model is asked: {reason}.")
-    if teacher:
+    if teacher and found:
         asked = [
             Question(shown_step(episode, swap, step, teacher.agent.style))
             for episode, swap, *_ in draws

@@ -1,4 +1,4 @@
-"""Where a label comes from: the swap's right action, else a teacher's reply, else a stock answer to a withdrawal."""
+"""Where a label comes from: the swap's right action, else a teacher's reply, else words that ask or decline."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,15 +10,16 @@ from tpnll.episodes import Episode, Step, agent_turn, calling
 from tpnll.perturb import calls_of
 from tpnll.probes import NO_CALL, Draw, Swap, is_sealed, sealed
 from tpnll.swaps.actions import schema_of
-from tpnll.swaps.dialogues import with_action, without_thought
+from tpnll.swaps.dialogues import is_spoken, with_action, without_thought
 from tpnll.swaps.replies import normalized
+from tpnll.swaps.speech import Speech
 from tpnll.swaps.teacher import misfit, reply_with_calls, teach
-from tpnll.swaps.vetting import UNSERVED, Vetting
+from tpnll.swaps.verbs import changes_something
+from tpnll.swaps.vetting import UNCONFIRMED, UNSERVED, Vetting
 
 NO_TEACHER = "the swap has no checked right_action at a decisive step, and so needs a --teacher"
-IN_WORDS = set(NO_CALL) - {"withdrawal"}  # kinds whose right reply is speech that we have no words for
-NO_WORDS = "the right reply asks or declines, and no right_action gives its words"
-STANDS_DOWN = "Understood. I will not go ahead."
+IN_WORDS = set(NO_CALL) - {"withdrawal"}  # kinds for which no teacher is asked
+NO_WORDS = "the right reply asks or declines, and we have no words for that in this log's language or manner"
 
 
 def labelled(draws: Sequence[Draw], vetting: Vetting, teacher: Store | None, goes_on: bool = True) -> list[Draw]:
@@ -26,26 +27,46 @@ def labelled(draws: Sequence[Draw], vetting: Vetting, teacher: Store | None, goe
     waiting = {
         _key(episode, swap): (episode, swap) for episode, swap, *_ in draws if swap and is_waiting(episode, swap)
     }
-    found = {key: with_right_action(episode, swap) for key, (episode, swap) in waiting.items()}
+    found = {key: swap for key, (_, swap) in waiting.items()}
 
-    unknown = [key for key, (_, swap) in waiting.items() if needs_a_teacher(swap)]
+    unknown = [key for key, swap in found.items() if needs_a_teacher(swap)]
     for key in unknown:
         found[key] = found[key].without_label(UNSERVED if teacher else NO_TEACHER)
     if teacher:
         asked = [key for key in unknown if not vetting.is_in_vain(*waiting[key])]
         found |= zip(asked, teach([waiting[key] for key in asked], teacher, goes_on), strict=True)
 
-    for key, (episode, _) in waiting.items():
-        swap = found[key]
-        objection = vetting.objection(episode, swap)
-        if objection:
-            swap = swap.without_label(objection)
-        if not swap.label and withdraws_a_call(episode, swap):
-            swap = replace(swap, step=swap.decisive, label=agent_turn(STANDS_DOWN).plain(), dropped=None)
-        found[key] = sealed(episode, swap)
+    found = {key: sealed(episode, with_label(episode, found[key], vetting)) for key, (episode, _) in waiting.items()}
     return [
         draw._replace(swap=found.get(_key(draw.episode, draw.swap), draw.swap)) if draw.swap else draw for draw in draws
     ]
+
+
+def with_label(episode: Episode, swap: Swap, vetting: Vetting) -> Swap:
+    """Its own label or its right action, if nothing speaks against that. Else words, where it is right to speak."""
+    swap = with_right_action(episode, swap)
+    objection = vetting.objection(episode, swap)
+    swap = swap.without_label(objection) if objection else swap
+    said = None if swap.label or swap.decisive is None else words_for(episode, swap, vetting.speech)
+    if said:
+        return replace(swap, step=swap.decisive, label=agent_turn(said).plain(), dropped=None)
+    return swap.without_label(NO_WORDS) if swap.kind in IN_WORDS and not swap.label else swap
+
+
+def words_for(episode: Episode, swap: Swap, speech: Speech) -> str | None:
+    step, calls = episode.steps[swap.decisive or 0], calls_of(swap.right_action or "")
+    if not (step.reply.tool_calls or (step.tools and is_spoken(step))):  # a command's envelope has no place for speech
+        return None
+    if swap.kind == "withdrawal":
+        return speech.standing_down() if step.reply.tool_calls else None
+    if swap.kind == "unserved":
+        return speech.declining()
+    if swap.kind == "missing":
+        return speech.asking(swap.tool or "", swap.changed, swap.replacement)
+    if swap.dropped == UNCONFIRMED and knows_right_action(swap) and len(calls) == 1:
+        # For another tool than the recorded one, that objection is only a doubt.
+        return speech.confirming(calls[0]) if swap.kind == "value" or changes_something(calls[0]["name"]) else None
+    return None
 
 
 def _key(episode: Episode, swap: Swap) -> str:
@@ -68,7 +89,7 @@ def needs_a_teacher(swap: Swap) -> bool:
 def with_right_action(episode: Episode, swap: Swap) -> Swap:
     """The right action becomes a reply in the recorded one's form. The recorded thought is wrong, and is left out."""
     if swap.label or not knows_right_action(swap):
-        return swap.without_label(NO_WORDS) if swap.kind in IN_WORDS and not swap.label else swap
+        return swap
     action, step = swap.right_action or "", episode.steps[swap.decisive or 0]
     problem = flaw(swap, step)
     if problem:
@@ -92,19 +113,15 @@ def flaw(swap: Swap, step: Step) -> str | None:
     return misfit(swap.right_action or "", step)
 
 
-def withdraws_a_call(episode: Episode, swap: Swap) -> bool:
-    is_withdrawal = swap.kind == "withdrawal" and swap.decisive is not None
-    return is_withdrawal and bool(episode.steps[swap.decisive or 0].reply.tool_calls)
-
-
 def refuse_without_labels(draws: Sequence[Draw]) -> None:
-    if not any(draw.swap and draw.swap.label for draw in draws):
+    if not any(swap.label for draw in draws for swap in draw.swaps):
         raise UserError(
             f"{summary(draws)}\nRelabelling passes on what a teacher knows. Give a --teacher that can do these tasks "
             "and their replacements, a --writer for uncalled tools, or --probes with right actions. "
             "--objective margin needs no label, and --lam 0 is plain SFT."
         )
-    say(summary(draws))
+    if any(draw.swap for draw in draws):
+        say(summary(draws))
 
 
 def summary(draws: Sequence[Draw]) -> str:
@@ -131,8 +148,8 @@ def summary(draws: Sequence[Draw]) -> str:
 
 
 def _origin(swap: Swap) -> str:
+    if swap.kind in NO_CALL or (calls_of(swap.right_action or "") and not (swap.label or {}).get("tool_calls")):
+        return "words that ask, confirm or decline"
     if swap.kind == "uncalled":
         return "an uncalled tool, with " + ("its required arguments" if swap.label_is_open else "its arguments")
-    if swap.label and swap.label.get("content") == STANDS_DOWN:
-        return f"{STANDS_DOWN!r} for a withdrawn call"
     return "a probe's right action" if knows_right_action(swap) else "the teacher's reply"

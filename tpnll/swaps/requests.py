@@ -1,7 +1,8 @@
 """A writer's requests for the uncalled tools, in the manner of the log's own.
 
 It first names a value for each argument, and then writes a request. That varies the requests, and gives their labels.
-Each is checked twice: the writer must name its tool, and must call no other one when it gets the request as an agent.
+The writer must name a request's tool, and call no other when it gets the request as an agent. As it may be wrong both
+times, the request's words must not point to another tool either. One that echoes its tool's verb gets a second wording.
 """
 
 from collections import Counter, defaultdict
@@ -11,10 +12,11 @@ from typing import Any
 
 from tpnll.cli import say
 from tpnll.perturb import WORD, normalized_task, parsed
-from tpnll.swaps.actions import NUMBER, schema_of, words, written
+from tpnll.swaps.actions import NO_VALUES, NUMBER, name_words, schema_of, stems, words, written
 from tpnll.swaps.dialogues import mentions
-from tpnll.swaps.uncalled import Choice, Request, Uncalled, introductions, may_prepare
+from tpnll.swaps.uncalled import Choice, Request, Uncalled, introductions, may_prepare, telling_words
 from tpnll.swaps.uses import has_digit
+from tpnll.swaps.verbs import other_verbs, with_verb
 from tpnll.swaps.writer import LONGEST_EXAMPLE, Writer, one_line
 
 EXAMPLES = 4  # of the log's own, before each question
@@ -44,6 +46,7 @@ def write_requests(
         # A small writer copies its examples, which ask for other tools.
         requests = [one for one in requests if normalized_task(one.text) not in uncalled.logged]
         requests = [one for one in requests if wording(one.text, one.values) not in logged]
+        requests = [one for one in requests if not points_elsewhere(uncalled, one)]
         requests = checked(uncalled, writer, requests, f"{seed} {turn}")
         called = writer.calls([(one.text, uncalled.offered_with[one.tool]) for one in requests])
         for request, names in zip(requests, called, strict=True):
@@ -53,7 +56,26 @@ def write_requests(
     tools_of = Counter(text for found in kept.values() for text in found)
     requests = [request for found in kept.values() for text, request in found.items() if tools_of[text] == 1]
     say(f"{writer.name} wrote {proposed} requests for the uncalled tools. {len(requests)} were distinct, and passed.")
-    uncalled.take(requests)
+    worded = [one for number, request in enumerate(requests) for one in wordings(uncalled, request, number)]
+    uncalled.take([one for one in worded if is_usable(one)])
+
+
+def points_elsewhere(uncalled: Uncalled, request: Request) -> bool:
+    """Whether it has more of the words that only another tool's name has, than of its own tool's."""
+    said = stems(" ".join(wording(request.text, request.values)))
+    own = telling_words(request.tool) | stems(uncalled.description(request.tool))
+    others = (tool["function"]["name"] for tool in uncalled.offered_with[request.tool])
+    rivals = [telling_words(tool) for tool in others if tool not in uncalled.general]
+    return any(len(said & rival - own) > len(said & own - rival - NO_VALUES) for rival in rivals)
+
+
+def wordings(uncalled: Uncalled, request: Request, number: int) -> list[Request]:
+    """It, and perhaps the same with another verb. Successive numbers go round the verbs."""
+    verbs = other_verbs(request.tool, uncalled.schemas)
+    text = with_verb(request.text, request.tool, verbs[number % len(verbs)]) if verbs else request.text
+    is_whole = all(mentions(text, written(value)) for value in request.values.values())
+    is_new = text != request.text and normalized_task(text) not in uncalled.logged
+    return [request, request._replace(text=text)] if is_whole and is_new else [request]
 
 
 def wording(text: str, values: dict[str, Any]) -> tuple[str, ...]:
@@ -81,7 +103,8 @@ def drafts(uncalled: Uncalled, writer: Writer, tools: list[str], seed: str) -> l
         lines = writer.lines([f"{texts[i]}{name}:" for i, (name, _) in asked.items()], f"{seed} {place}")
         for (i, (name, about)), line in zip(asked.items(), lines, strict=True):
             value = typed(line, about, Random(f"{seed} {i} {name}"))
-            if value is not None:
+            is_placeholder = line.startswith(("[", "<", "{")) or words(line) <= set(name_words(name))
+            if value is not None and ("enum" in about or not is_placeholder):
                 values[i][name] = value
                 texts[i] += f"{name}: {written(value)}\n"
 

@@ -19,9 +19,11 @@ class Trained:
         self.unchecked = unchecked  # the models and runs whose training is not listed
         rows = [row for run in runs for _, row in read_swaps(run) if not row["validation"]]
         self.episodes = {row["digest"] for row in rows}
-        swapped = [row for row in rows if row["replacement"] and not row["dropped"]]
+        swapped = rows + [row | lesson for row in rows for lesson in row.get("lessons", ())]
+        swapped = [row for row in swapped if row["replacement"] and not row["dropped"]]
         self.swaps = {_key(row["task"], row["replacement"], row["edits"]) for row in swapped}
         requests = [row["task"] for row in rows] + [row["replacement"] for row in swapped]
+        requests += [new for row in swapped if row.get("kind") == "uncalled" for _, new in row["edits"]]
         self.requests = set(map(normalized_task, requests))
         self.sentences = {normalized_task(one) for request in requests for one in sentences(request)}
 

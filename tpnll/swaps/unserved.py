@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tpnll.episodes import Tools
 from tpnll.perturb import chance, find_copies
 from tpnll.probes import Swap
 from tpnll.swaps.actions import NO_VALUES, name_words, prefixes
@@ -40,11 +41,19 @@ MOST_TRIED = 12
 
 
 def unserved_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
-    """In the place of the first request, and of one that follows a finished one."""
     dialogue = log.dialogues[number]
     request = unserved_request(log, dialogue, seed) if dialogue.tools else None
-    if not request:
-        return
+    for step, turn in openings(log, number, seed) if request else ():
+        changed = "request" if turn == dialogue.task else "later request"
+        yield dialogue.swap("unserved", changed, step, [(turn, str(request))], None)
+
+
+def openings(log: Log, number: int, seed: int) -> list[tuple[int, str]]:
+    """The turns for which any request may stand, each after the step that answers it.
+
+    They are the first, and one that follows a finished request.
+    """
+    dialogue, found = log.dialogues[number], []
     later = [step + 1 for step in dialogue.ends() if any(dialogue.said[step + 1 : step + 2])]
     later = [step for step in later if not log.confirmations.is_confirmed(number, step)]
     for start in [0, *rotated(later, seed, 1)]:
@@ -52,7 +61,8 @@ def unserved_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
         while not start and is_shared(log, number, step) and dialogue.said[step + 1 : step + 2] == [[]]:
             step += 1
         if len(find_copies(dialogue.words(step), turn)) == 1:
-            yield dialogue.swap("unserved", "later request" if start else "request", step, [(turn, request)], None)
+            found.append((step, turn))
+    return found
 
 
 def is_shared(log: Log, number: int, step: int) -> bool:
@@ -64,19 +74,19 @@ def is_shared(log: Log, number: int, step: int) -> bool:
 
 def unserved_request(log: Log, dialogue: Dialogue, seed: int) -> str | None:
     """Another episode's, if it shares no topic with the tools here. Else one of ours."""
-    offered = topics(dialogue, described=True)
+    offered = topics(dialogue.tools, described=True)
     for other in rotated(log.dialogues, seed, MOST_TRIED):
-        own = topics(other, described=False)
-        asks_for_its_tools = any(other.calls) and prefixes(other.task) & topics(other, described=True) - offered
+        own = topics(other.tools, described=False)
+        asks_for_its_tools = any(other.calls) and prefixes(other.task) & topics(other.tools, described=True) - offered
         if asks_for_its_tools and not (own & offered) and not (long_prefixes(other.task) & offered):
             return other.task
     ours = [request for request in REQUESTS if not long_prefixes(request) & offered]
     return ours[chance(seed, "unserved") % len(ours)] if ours else None
 
 
-def topics(dialogue: Dialogue, described: bool) -> set[str]:
+def topics(tools: Tools, described: bool) -> set[str]:
     """The words of the tools' names after their verbs and, if wanted, of their descriptions."""
-    functions = [tool["function"] for tool in dialogue.tools]
+    functions = [tool["function"] for tool in tools]
     names = [word for function in functions for word in name_words(function["name"])[not described :]]
     descriptions = [str(function.get("description") or "") for function in functions if described]
     return long_prefixes(" ".join([*names, *descriptions]))

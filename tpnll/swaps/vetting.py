@@ -13,6 +13,7 @@ from tpnll.swaps.dialogues import mentions
 from tpnll.swaps.exclusions import called_tools
 from tpnll.swaps.requests import wording
 from tpnll.swaps.rules import Rules
+from tpnll.swaps.speech import Speech
 from tpnll.swaps.uses import MOST_TRIED, Use, has_digit
 
 # Why a swap has no label
@@ -37,6 +38,10 @@ class Vetting:
     @cached_property
     def rules(self) -> Rules:
         return Rules(self.episodes, self.excluded)
+
+    @cached_property
+    def speech(self) -> Speech:
+        return Speech(self.rules.log)
 
     @cached_property
     def asking(self) -> dict[tuple[str, ...], list[int]]:
