@@ -49,7 +49,7 @@ from tpnll.parallel import Memory, Model, Optimization, fitted_memory
 from tpnll.perturb import has_package
 from tpnll.plans import Needs, Plan, Planning, by_update, data_hashes, own_share, plain_plan, surveyed
 from tpnll.probes import Draw, row_of, written_requests
-from tpnll.runs import REQUESTS, SWAPS, ReferenceCache, Run, Scores, resumed
+from tpnll.runs import FULL_LR, RELABEL_LR, REQUESTS, SWAPS, ReferenceCache, Run, Scores, resumed
 from tpnll.tokens import Example, Source, examples, tokenizer_hash
 
 
@@ -303,7 +303,8 @@ def train(settings: Settings, plan: Plan) -> None:
     reference = models.locate_reference(settings.ref, source, settings) if has_reference else source
     source, reference = models.in_one_precision(settings, source, reference)
     memory = fitted_memory(source, settings)
-    default_lr = 5e-5 if settings.lora_rank or source.width < 1024 else 1e-5
+    full_lr = RELABEL_LR if lam and settings.objective == "relabel" else FULL_LR
+    default_lr = 5e-5 if settings.lora_rank or source.width < 1024 else full_lr
     peak_lr = default_lr if settings.lr is None else settings.lr
 
     # What a resumed run must find unchanged.

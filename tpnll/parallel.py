@@ -40,7 +40,7 @@ HEAP = 1.3  # a CPU's activations take this many times their size, because its h
 class Optimization:
     """The optimiser."""
 
-    lr: float | None = flag(None, "peak learning rate (default: 1e-5; 5e-5 with LoRA or under 1,024 wide)", low=0)
+    lr: float | None = flag(None, "peak rate (default: 1e-5, for relabel 5e-6; LoRA or under 1,024 wide: 5e-5)", low=0)
     warmup: float = flag(0.05, "share of the updates over which the learning rate rises", low=0, high=1)
     final_lr: float = flag(0.1, "share of --lr that is left at the end of its linear decay", low=0, high=1)
     weight_decay: float = flag(0.0, "AdamW's weight decay, on matrices only", low=0)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, reduce
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from operator import getitem
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -523,9 +523,10 @@ def _label(swap: Swap, number: int, shown: Step, template: Template) -> list[int
     label = message_of(swap.label, shown)
     if swap.label_is_open and not label.tool_calls:  # its first token shows that it is no call
         return tokens(label)[:1]
-    if swap.label_is_open:  # as far as they are the same with one more argument
+    if swap.label_is_open:  # as far as it is the same with another argument after the known ones
         ((name, given, _),) = label.tool_calls
-        longer = calling((name, json.loads(given) | {"~": "~"}))
+        known = dict(takewhile(lambda item: item[0] not in swap.unknown, json.loads(given).items()))
+        longer = calling((name, known | {"~": "~"}))
         return list(commonprefix([tokens(label), tokens(longer)]))  # noqa: RUF071
     return tokens(label)
 

@@ -85,12 +85,12 @@ def test_the_first_line_says_what_happened_and_a_case_follows(tmp_path, capsys):
     assert "Yes, please." in logged and "No" in user and "order_id" in agent and "warning" not in printed.err
 
 
-def test_an_agent_that_never_asks_is_advised_no_objective_that_leaves_that_out(tmp_path):
+def test_an_agent_that_never_asks_is_advised_examples_that_ask(tmp_path):
     source = "from support.agents.small import CASES\nreply = CASES['bad_invents_count'][0]"
     entry = gated(tmp_path, source, small.CASES["bad_invents_count"][1](), "--kinds", "missing")
-    (step,) = entry["next"]
-    assert "without asking for" in entry["reason"] and "add such turns" in step["why"]
-    assert "--kinds missing" in step["command"]
+    train, check = entry["next"]
+    assert "without asking for" in entry["reason"] and "--objective relabel" in train["command"]
+    assert "--probes" not in train["command"] and "--kinds missing" in check["command"]
 
 
 def clerk(messages, tools, fault=None):

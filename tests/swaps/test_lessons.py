@@ -192,6 +192,26 @@ def test_only_the_opening_of_a_free_answer_is_trained(model):
     assert last.reply == source.template.tokenizer.encode(question.answer)[:1]
 
 
+@pytest.mark.parametrize(
+    ("argument", "about", "trained"),
+    [("wing", {}, 'W3"'), ("startDate", {}, ""), ("wing", {"format": "uri"}, ""), ("update", {}, 'W3"')],
+)
+def test_a_value_that_an_agent_may_rewrite_is_not_trained(argument, about, trained):
+    tools = [*DESK[:2], schema("list_lockers", "List the lockers.", argument)]
+    tools[2]["function"]["parameters"]["properties"][argument] |= about
+    log = desk_log(tools)
+    model, data = save_tooled(Path("model"), log), write_records(Path("log.jsonl"), log)
+
+    def writer(messages, tools):
+        return "W3" if messages[-1]["content"].endswith(f"\n{argument}:") else clerk(messages, tools)
+
+    with endpoint(writer) as (url, _):
+        _, draws, source = planned(model=model, data=data, objective="relabel", writer="clerk", writer_url=url)
+    replies = {source.template.decode(one.reply) for draw in draws for one in examples(draw, source, "reply")}
+    (label,) = [reply for reply in replies if "list_lockers" in reply]
+    assert "".join(re.findall('W3"', label)) == trained
+
+
 def test_a_repair_takes_its_writer_and_teacher_from_before_the_tuning(model, capsys):
     first, second = (write_records(Path(f"{i}.jsonl"), garden_log(12)[6 * i : 6 * i + 6]) for i in range(2))
     sft(f"--model {model} --data {first} --lam 0 --max-steps 1 --out general")

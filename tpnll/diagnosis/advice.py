@@ -12,11 +12,11 @@ from tpnll.diagnosis.samples import Sample
 from tpnll.diagnosis.subjects import Origin, Subject, run_of
 from tpnll.outputs import unused
 from tpnll.probes import NO_CALL
-from tpnll.runs import read_json
+from tpnll.runs import FULL_LR, RELABEL_LR, read_json
 from tpnll.swaps.labels import IN_WORDS
 
 Command = dict[str, str]  # `why`, a sentence, and the `command`
-NO_OBJECTIVE = "No objective of ours teaches it to ask or decline, so add such turns to what it is tuned on."
+NO_OBJECTIVE = "Relabel asks and declines only in a log with tools, so add such turns to what it is tuned on."
 PROMPTING = "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
 TESTING = (  # the flags that chose the probes. Without them, the check might pass an agent that still has the fault.
     *("env", "held_out", "limit", "budget", "probes", "kinds", "require", "replay", "samples", "keep_thoughts"),
@@ -39,7 +39,9 @@ def next_commands(
     swaps = data | {"probes": out / "probes.jsonl"} | prompting
     check = data | {name: given.get(name) for name in TESTING} | {"seed": sample.seed + 1}
     faults = {kind for kind, one in entry["verdicts"].items() if one["verdict"] == entry["verdict"]}
-    lacks_tools = "uncalled" in faults and faults <= {"uncalled", *IN_WORDS}
+    has_tools = any(dialogue.tools for dialogue in sample.rules.log.dialogues)
+    needs_lessons = has_tools and bool(faults & {"uncalled", *IN_WORDS})
+    has_no_objective = not has_tools and faults and faults <= IN_WORDS
 
     if subject.run not in (name.rstrip("/") or name for name in given.get("models", ())):
         why = "Once it is tuned, check it, best on newer episodes."
@@ -48,9 +50,9 @@ def next_commands(
             why += " Give the tuned model's name, and any --header that it needs."
             agent = {"base_url": given["base_url"], "model": subject.run}
         check |= prompting | {"out": unused(out / "check")}
-        if faults and faults <= IN_WORDS:
+        if has_no_objective:
             return [_command(f"{NO_OBJECTIVE} {why}", "diagnose", **agent, **check)]
-        train = _chat_file(data | prompting if lacks_tools else swaps, failing, out)
+        train = _chat_file(data | prompting if needs_lessons else swaps, failing, out)
         return [train, _command(why, "diagnose", **agent, **check)]
 
     run = next(iter(runs_behind(str(Path(subject.name).resolve())).values()), {})
@@ -63,13 +65,13 @@ def next_commands(
         why = "Our study shows no clear gain from the swap. Compare with plain GRPO, with the run's other flags."
         games = {"env": origin.env, "split": run["split"], "k": "0"}
         train = _command(why, "train_grpo", model=run["model"], **games, lora_rank=run["lora_rank"], out=fixed)
-    elif faults and faults <= IN_WORDS:
+    elif has_no_objective:
         return [_command(f"{NO_OBJECTIVE} Then check the result.", "diagnose", str(fixed), **check)]
     else:
         episodes = next(iter(sample.coverage.values()))["episodes"]
         holdout = min(sample.measured, episodes // 3)  # for the check
-        if lacks_tools:
-            why = "Relabel keeps the tools that a log lacks, when tuning from the model that still had them."
+        if needs_lessons:
+            why = "Relabel trains the tools that a log lacks, and to ask and decline."
             train = _tuning(subject, run, why, {"objective": "relabel"} | data | prompting | {"out": fixed})
         else:
             why = "In our study the margin kept most of a skill, when tuning from the model that still had it."
@@ -84,8 +86,10 @@ def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, An
     if run and "env" not in run and subject.step != 0:
         why += " So tune again, with the run's other flags and data."
         start = {name: run[name] for name in ("model", "lr", "epochs", "max_steps", "batch_size", "lora_rank")}
+        if flags["objective"] == "relabel" and run["lr"] == FULL_LR:
+            start["lr"] = RELABEL_LR
     else:
-        why += " If you have that model, give it as --model. We have not measured this as a repair."
+        why += " If you have the model that tuning began with, give it as --model."
         start = {"model": subject.name}
     return _command(why, "train_sft", **start, **flags)
 

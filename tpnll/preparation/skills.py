@@ -37,7 +37,7 @@ def taught(draws: Sequence[Draw], scale: float = 1.0) -> list[str]:
         return []
     lines = ["Beside the log's own replies, the run teaches the model to:"]
     for skill in filter(by_skill.get, SKILLS):
-        lesson, label = by_skill[skill][0]
+        lesson, label = min(by_skill[skill], key=lambda one: bool(one[0].edits or one[0].before))
         lines.append(f"  {SKILLS[skill]} ({len(by_skill[skill]) * scale:,.0f} examples)")
         lines.append(f"      {one_line(lesson.request):.{WIDTH}}  →  {one_line(label):.{WIDTH}}")
     untaught = [SKILLS[skill] for skill in ("value", "missing", "unserved") if skill not in by_skill]

@@ -98,7 +98,7 @@ def with_right_action(episode: Episode, swap: Swap) -> Swap:
     if swap.kind == "uncalled":  # its arguments come in the schema's order
         takes, known = schema_of(step.tools, calls[0]["name"])["properties"], calls[0]["arguments"]
         label = calling((calls[0]["name"], {name: known[name] for name in takes or known if name in known}))
-        swap = replace(swap, label_is_open=not takes.keys() <= known.keys())
+        swap = replace(swap, label_is_open=bool(swap.unknown or takes.keys() - known.keys()))
     elif calls and (step.reply.tool_calls or (step.tools and not calls_of(step.reply.action))):
         label = reply_with_calls(calls, step)
     else:

@@ -90,7 +90,7 @@ def uncalled_swaps(episode: Episode, rules: Rules, turn: int, rng: Random) -> li
             tool = sorted(tools)[turn % len(tools)]
             asked = uncalled.swap(Choice(dialogue, step, "", {}, {}, {}), tool, turn // len(tools))
             placed = dialogue.swap("uncalled", "tool", step, [(said, asked.replacement)], asked.right_action, tool)
-            found.append(replace(placed, writer=asked.writer))
+            found.append(replace(placed, writer=asked.writer, unknown=asked.unknown))
     return shuffled(found, rng)
 
 

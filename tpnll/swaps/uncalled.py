@@ -20,6 +20,7 @@ from tpnll.swaps.uses import is_id
 SELDOM = 0.05  # of those that offer it
 NEARLY_ALL = 0.9
 CLOSING = {"finish", "submit", "done", "respond", "reply", "answer", "complete", "end", "stop", "terminate"}
+REWRITTEN = {"date", "time", "datetime", "timestamp", "deadline"}  # in an argument's name: "today" may go as 2019-03-01
 
 
 class Request(NamedTuple):
@@ -159,10 +160,16 @@ class Uncalled:
             right,
             checked=True,
             kind="uncalled",
+            unknown=tuple(name for name in takes if name in request.values and is_rewritten(name, takes[name])),
             writer=request.writer,
             tool=tool,
             fallbacks=tuple(other for other in self.fallbacks if not may_prepare(other, tool)),
         )
+
+
+def is_rewritten(argument: str, about: dict[str, Any]) -> bool:
+    """Whether a call may give its value in another form than the user's."""
+    return bool(REWRITTEN.intersection(name_words(argument)) or about.keys() & {"format", "pattern"})
 
 
 def general_tools(sequences: list[list[str]]) -> set[str]:
