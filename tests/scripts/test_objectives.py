@@ -3,7 +3,9 @@
 import json
 import re
 import shlex
+import shutil
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,7 @@ from tpnll.diagnosis.samples import Sample
 from tpnll.logs.trajectories import read_episodes
 from tpnll.parallel import Model
 from tpnll.runs import checkpoints
-from tpnll.swaps import labels, teacher
+from tpnll.swaps import teacher
 from tpnll.swaps.decisive import swap_of
 from tpnll.swaps.rules import Rules
 from tpnll.swaps.trained import Trained
@@ -202,7 +204,8 @@ def test_the_starting_model_teaches_by_default(tuned, tmp_path):
     """It has learnt one episode by heart, whatever the task."""
     data = write_records(tmp_path / "log.jsonl", RECORDS[:1])
     Path("pool.txt").write_text(RECORDS[0]["messages"][1]["content"].partition("is to: ")[2].replace("egg", "mug"))
-    command = f"train_sft.py --model {tuned} --data {data} --objective relabel --pool {tmp_path}/pool.txt"
+    start = shutil.copytree(tuned, tmp_path / "start")  # in its run's folder, it would be repaired
+    command = f"train_sft.py --model {start} --data {data} --objective relabel --pool {tmp_path}/pool.txt"
     assert f"1 dropped: {teacher.REPEATS}" in refused(f"{command} --out {tmp_path}/run", world=2)
 
 
@@ -269,7 +272,8 @@ def test_a_withdrawn_call_is_labelled_without_a_teacher_and_no_file_is_overwritt
     assert "→  Understood." in capsys.readouterr().out
     sft(f"{command} out.jsonl")
     *_, no, label = json.loads(Path("out.jsonl").read_text())["messages"]
-    assert (no["content"], label) == ("No.", {"role": "assistant", "content": labels.STANDS_DOWN, "weight": 1})
+    assert no["content"] == "No."
+    assert label == {"role": "assistant", "content": "Understood. I will not go ahead.", "weight": 1}
 
 
 @pytest.mark.parametrize(
@@ -389,10 +393,13 @@ def test_an_endpoint_that_ignores_its_task_gets_a_file_of_corrected_examples(tmp
         assert "--chat-file" in Path("report/report.html").read_text()
         run_as_printed(write["command"])
         assert run_as_printed(check["command"]) == 0
-    corrected = read_episodes("report/corrected.jsonl")
-    assert len(corrected) == len(log)
-    for episode in corrected:
-        (step,) = episode.steps
+    assert "--writer" not in write["why"]
+    steps = [
+        step for one in read_episodes("report/corrected.jsonl") for step in one.steps if "desk" in str(step.prompt[0])
+    ]
+    openings = Counter(step.reply.content[:9] for step in steps)
+    assert openings == {"": len(log), "Could you": len(log), "I'm sorry": len(log)}
+    for step in (step for step in steps if step.reply.tool_calls):
         city = json.loads(step.reply.tool_calls[0].arguments)["city"]
         desk = int(step.prompt[0].content.split()[-1].strip("."))
         assert step.tools and f" {city} " in step.prompt[1].content and city not in json.dumps(log[desk])

@@ -96,9 +96,9 @@ def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, An
 
 def _chat_file(swaps: dict[str, Any], failing: list[dict[str, Any]], out: Path) -> Command:
     why = "tpnll cannot train this agent, but can write examples to fine-tune it on. We have not measured their effect."
-    if "probes" not in swaps:
+    if "probes" not in swaps and any(case["kind"] == "uncalled" for case in failing):
         why += " Add --writer MODEL [--writer-url URL], for requests that give the lost tools' arguments."
-    elif not all(case["right_action"] or case["kind"] in NO_CALL for case in failing):
+    if "probes" in swaps and not all(case["right_action"] or case["kind"] in NO_CALL for case in failing):
         why += " Add --teacher MODEL [--teacher-url URL] for the swaps that have no right action."
     return _command(why, "train_sft", objective="relabel", **swaps, chat_file=unused(out / "corrected.jsonl"))
 
