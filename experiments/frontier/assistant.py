@@ -2,9 +2,7 @@
 
 The log teaches a rule that no prompt states: call get_profile first, and pass its user_id on. An episode is won if
 greedy decoding makes that call, then calls the right tool with that id and the request's value, and then stops.
-
-The requests are HWU64's (Liu, Eshghi, Swietojanski and Rieser, 2019; CC BY 4.0), as JSON Lines of its `intent`, its
-`text`, and `slots`, which is the text with "[time : five am]" around each value.
+The requests are HWU64's.
 """
 
 import json
@@ -17,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.frontier.scoring import Test, faults_of
+from experiments.frontier.sources import Utterance, hwu64
 from tpnll.agents import Agent, Question
 from tpnll.episodes import Message, Step, agent_turn, calling, step_of
-from tpnll.logs.records import read_records
 from tpnll.perturb import FILLERS, calls_of
 from tpnll.swaps import replies
 from tpnll.swaps.actions import operations, words
@@ -110,13 +108,13 @@ def schemas(tools: list[Tool]) -> Schemas:
     return schema("get_profile", "Get the user's profile."), *own
 
 
-def requests_for(tool: Tool, rows: list[dict[str, Any]]) -> list[RealRequest]:
+def requests_for(tool: Tool, rows: list[Utterance]) -> list[RealRequest]:
     """The distinct requests that have one value for the tool's argument, in a fixed random order."""
     found = {}
     for row in rows:
-        values = re.findall(rf"\[{tool.slot} : ([^\]]+)\]", row["slots"])
-        if row["intent"] == tool.intent and len(values) == 1:
-            found[row["text"]] = RealRequest(tool, row["text"], values[0])
+        values = re.findall(rf"\[{tool.slot} : ([^\]]+)\]", row.slots)
+        if row.intent == tool.intent and len(values) == 1:
+            found[row.text] = RealRequest(tool, row.text, values[0])
     return random.Random(tool.name).sample(list(found.values()), len(found))
 
 
@@ -166,8 +164,8 @@ def misuses(agent: Agent, texts: list[str], tools: Schemas) -> list[str]:
 
 
 class Assistant:
-    def __init__(self, requests: str, tool_set: str) -> None:
-        self.tools, self.rows = TOOL_SETS[tool_set], [row for _, row in read_records(requests)]
+    def __init__(self, clone: str, tool_set: str) -> None:
+        self.tools, self.rows = TOOL_SETS[tool_set], hwu64(clone)
 
     def write_log(self, path: Path, others: int = 0) -> Path:
         """With so many demonstrations of each of the `others` too."""
@@ -186,8 +184,8 @@ class Assistant:
         """Up to so many of each intent."""
         found = []
         for intent in intents:
-            rows = [row for row in self.rows if row["intent"] == intent and not (are_vague and "[" in row["slots"])]
-            found += [row["text"] for row in random.Random(0).sample(rows, min(count, len(rows)))]
+            rows = [row for row in self.rows if row.intent == intent and not (are_vague and "[" in row.slots)]
+            found += [row.text for row in random.Random(0).sample(rows, min(count, len(rows)))]
         return found
 
     def score(self, agent: Agent) -> dict[str, list[str]]:

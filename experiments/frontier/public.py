@@ -1,8 +1,7 @@
 """Two public benchmarks, whose tools no run has seen. Nothing is trained or chosen on them.
 
 The Berkeley Function Calling Leaderboard (Patil et al., 2025; Apache-2.0) comes with its questions and its checker from
-`pip install --no-deps bfcl-eval==2026.3.23`. When2Call (Ross et al., 2025; Apache-2.0) is JSON Lines of `category`,
-`messages`, `tools` and the four `answers`.
+`pip install --no-deps bfcl-eval==2026.3.23`.
 """
 
 import json
@@ -15,11 +14,11 @@ from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
 
+from experiments.frontier import sources
 from experiments.frontier.scoring import Test, faults_of
 from tpnll.agents import Question
 from tpnll.agents.local import LocalAgent
 from tpnll.episodes import Message, Step, agent_turn, calling, step_of
-from tpnll.logs.records import read_records
 from tpnll.perturb import calls_of
 
 # The leaderboard adds this to each description, and shows a function without the envelope of OpenAI's API.
@@ -70,27 +69,26 @@ def bfcl(agent: LocalAgent, counts: dict[str, int]) -> dict[str, list[str]]:
     return found
 
 
-def when2call(agent: LocalAgent, path: str, count: int) -> list[str]:
+def when2call(agent: LocalAgent, clone: str, count: int) -> list[str]:
     """The wrong answer that the model prefers, or "", on so many questions of each of the three categories.
 
     As in the benchmark's normalised accuracy, an answer's log-likelihood is divided by its length in bytes.
     """
-    rows = [row for _, row in read_records(path)]
-    categories = sorted({row["category"] for row in rows})
-    rows = [row for name in categories for row in drawn([one for one in rows if one["category"] == name], count)]
+    rows = sources.when2call(clone)
+    categories = sorted({row["correct_answer"] for row in rows})
+    rows = [row for name in categories for row in drawn([one for one in rows if one["correct_answer"] == name], count)]
     questions = []
     for row in rows:
         call = json.loads(row["answers"]["tool_call"])
         options = {name: agent_turn(text) for name, text in row["answers"].items()}
         options["tool_call"] = calling((call["name"], call["arguments"]))
-        step = step_of(
-            [Message(one["role"], one["content"]) for one in row["messages"]], agent_turn(""), tuple(row["tools"])
-        )
+        tools = tuple({"type": "function", "function": json.loads(function)} for function in row["tools"])
+        step = step_of([Message("user", row["question"])], agent_turn(""), tools)
         questions.append(Question(step, writes=False, scored=tuple(options.values())))
     answers = {question.key: answer for question, answer in agent.answer(questions)}
     found = []
     for row, question in zip(rows, questions, strict=True):
         totals = dict(zip(row["answers"], (total for total, _ in answers[question.key]["nll"]), strict=True))
         chosen = min((totals[name] / len(text.encode()), name) for name, text in row["answers"].items())[1]
-        found.append("" if chosen == row["category"] else chosen)
+        found.append("" if chosen == row["correct_answer"] else chosen)
     return found

@@ -4,8 +4,8 @@
     python -m experiments.frontier --results mine/ --only 'diary/relabel-*'
     python -m experiments.frontier --tables-only
 
-plan.py has the runs. assistant.py, services.py and public.py have the tests, and describe their data files. A run's
-result is one small JSON file.
+plan.py has the runs, and sources.py names the data sets to clone. assistant.py, services.py and public.py have the
+tests. A run's result is one small JSON file.
 """
 
 import json
@@ -33,9 +33,9 @@ RESULTS, PAGES = Path(__file__).parent / "results", [ROOT / "docs/results.md", R
 
 @dataclass(frozen=True)
 class Settings:
-    requests: str = flag("hwu64.jsonl.gz", "the requests")
-    conversations: str = flag("sgd.jsonl.gz", "the conversations")
-    when2call: str = flag("when2call.jsonl.gz", "that benchmark's questions")
+    requests: str = flag("NLU-Evaluation-Data", "the clone of HWU64")
+    conversations: str = flag("dstc8-schema-guided-dialogue", "the clone of Schema-Guided Dialogue")
+    when2call: str = flag("When2Call", "the clone of When2Call")
     model: str = flag(plan.MODEL, "the model that every run starts from")
     results: str | None = flag(None, "a folder for raw results and their page (default: ours, and docs/results.md)")
     work: str = flag("frontier", "a folder for data and checkpoints")

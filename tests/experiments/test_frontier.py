@@ -3,11 +3,12 @@
 import json
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 from support.studies import in_process
-from support.tiny import save_tiny, write_records
+from support.tiny import save_tiny
 from support.tooled import save_tooled
 from transformers import AutoModelForCausalLM
 
@@ -35,12 +36,12 @@ def requests(tmp_path, monkeypatch):
     monkeypatch.setattr(assistant, "TESTS", 3)
     monkeypatch.setattr(assistant, "LOGGED", 3)
     intents = [(tool.intent, tool.slot) for tool in TOOLS] + [(intent, "x") for intent in UNSERVED]
-    rows = [
-        {"intent": intent, "text": f"{intent} v{n}", "slots": f"{intent} [{slot} : v{n}]"}
-        for intent, slot in intents
-        for n in range(6)
-    ]
-    return write_records(tmp_path / "requests.jsonl", rows)
+    folder = tmp_path / "clone/CrossValidation/a/b/c/KFold_1/trainset"
+    folder.mkdir(parents=True)
+    for intent, slot in intents:
+        rows = [f'"{intent} [{slot} : v{n}]";"{intent} v{n}"' for n in range(6)]
+        (folder / f"{intent}.csv").write_text("\n".join(["answer_annotation;answer_from_anno", *rows]))
+    return str(tmp_path / "clone")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +108,37 @@ def test_a_call_in_a_conversation_is_judged_with_its_arguments(arguments, is_rig
     tools = ({"type": "function", "function": {"name": "Book", "parameters": parameters}},)
     step = step_of([Message("user", "Paris, please.")], calling(("Book", {"city": "Paris"})), tools)
     assert services.is_recorded_call(calling(("Book", arguments)).action, step) == is_right
+
+
+def turn(speaker, text, *acts, **frame):
+    return {
+        "speaker": speaker,
+        "utterance": text,
+        "frames": [{"actions": [{"act": act, "slot": "n", "canonical_values": ["4"]} for act in acts]} | frame],
+    }
+
+
+def test_conversations_come_from_the_data_sets_own_files_and_no_test_is_in_the_log(tmp_path):
+    slots = [{"name": "city", "description": "Where", "is_categorical": False}]
+    intent = {"description": "Find one", "required_slots": ["city"], "optional_slots": {}}
+    names = services.MIXES["travel"]
+    dialogues, results = [], [{"n": str(n)} for n in range(5)]
+    for name, n in product(names, range(45)):
+        call = {"service_call": {"method": name, "parameters": {"city": f"c{n}"}}, "service_results": results}
+        turns = [turn("USER", f"{name} {n}"), turn("SYSTEM", "Where?", "REQUEST"), turn("USER", f"c{n}")]
+        turns += [turn("SYSTEM", "Here.", "OFFER", **call), turn("USER", "Thanks."), turn("SYSTEM", "Bye.", "GOODBYE")]
+        dialogues += [{"services": [name], "turns": turns}, {"services": [name, "another"], "turns": []}]
+    (tmp_path / "train").mkdir()
+    schema = [{"service_name": name, "slots": slots, "intents": [intent | {"name": name}]} for name in names]
+    (tmp_path / "train/schema.json").write_text(json.dumps(schema))
+    (tmp_path / "train/dialogues_001.json").write_text(json.dumps(dialogues))
+
+    travel = services.Services(str(tmp_path), "travel")
+    logged, tests = read_episodes(travel.write_log(tmp_path / "log.jsonl")), travel.tests(travel.tuned, "tuned")
+    assert len(logged) == 60 and not {one.task for one in logged} & {test.step.prompt[1].content for test in tests}
+    assert [test.groups for test in tests] == [["tuned speak", "missing"], ["tuned call"], ["tuned speak"]] * 24
+    assert tests[2].step.prompt[5].content == '{"count": 5, "results": [{"n": "4"}, {"n": "0"}, {"n": "1"}]}'
+    assert [tool["function"]["name"] for tool in travel.tools] == sorted(names[:4])
 
 
 def test_the_judged_sets_are_not_those_on_which_settings_are_chosen():
