@@ -76,7 +76,7 @@ def sft(settings: Settings, source: Source) -> None:
     draws = first_update(settings, "floor")
     try:
         labelled = first_update(settings, "relabel")
-        print(f"Relabel has {sum(bool(draw.swap and draw.swap.label) for draw in labelled)} labelled swaps.")
+        print(f"Relabel has {sum(bool(swap.label) for draw in labelled for swap in draw.swaps)} labelled swaps.")
     except UserError as error:
         labelled = []
         print(f"Skipped: relabel. {error}")

@@ -10,8 +10,8 @@ from typing import Any
 
 from experiments.frontier import claims, plan
 from experiments.frontier.services import MIXES
-from experiments.study.figures import fill, levels, machines, table
-from experiments.study.findings import Arm, Measure, Reading
+from experiments.study.figures import cell, fill, levels, machines, table
+from experiments.study.findings import Arm, Measure, Reading, level
 from tpnll.diagnosis.plots import panels
 
 TOOLS = {"tuned": "The two tuned tools", "others": "The other four"}
@@ -55,6 +55,25 @@ def shares_won(arms: dict[str, Arm], groups: dict[str, str]) -> str:
     return levels(titled, {title: won(group) for group, title in groups.items()}, "Runs")
 
 
+def headline(services: dict[str, Arm], short: dict[str, Arm], public: dict[str, Arm]) -> str:
+    skills = [
+        ("Short log: wins with its two tools", short, "tuned"),
+        ("Short log: wins with the four that it lacks", short, "others"),
+        ("Short log: declines what no tool serves", short, "unserved"),
+        ("Short log: does not guess a missing value", short, "missing"),
+        ("Conversations: calls a service that they lack", services, "others call"),
+        ("Conversations: speaks where it should there", services, "others speak"),
+        ("BFCL `multiple`", public, "multiple"),
+        ("BFCL `irrelevance`", public, "irrelevance"),
+    ]
+    rows = (
+        [title, *(cell(level(arms.get(name, {}), won(group))).split()[0] for name in HEADLINE)]
+        for title, arms, group in skills
+        if arms
+    )
+    return table(["", *(plan.METHODS[name].title for name in HEADLINE)], rows)
+
+
 def published(results: Path) -> str:
     """The untuned model on whole categories. The leaderboard's irrelevance is the mean of two."""
     found = {path.stem: plan.share_won(json.loads(path.read_text()), path.stem) for path in results.glob("bfcl/*.json")}
@@ -89,10 +108,11 @@ def tables(results: Path) -> dict[str, str]:
     compared = list(plan.compared_runs())
     on_services = [run for run in compared if run.tool_set in MIXES]
     on_short_logs = [run for run in compared if run.tool_set not in MIXES]
-    short, rivals = read(results, on_short_logs), read(results, plan.rival_runs(results))
+    services, short = read(results, on_services), read(results, on_short_logs)
+    rivals = read(results, plan.rival_runs(results))
     return {
-        "headline": shares_won({name: short[name] for name in HEADLINE if name in short}, TOOLS | NO_CALL),
-        "services": shares_won(read(results, on_services), SERVICES | NO_CALL),
+        "headline": headline(services, short, read(results, compared, "-public")),
+        "services": shares_won(services, SERVICES | NO_CALL),
         "services_public": shares_won(read(results, on_services, "-public"), PUBLIC),
         "short": shares_won(short, TOOLS | NO_CALL),
         "short_public": shares_won(read(results, [compared[0], *on_short_logs], "-public"), PUBLIC),
