@@ -89,7 +89,7 @@ def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, An
         if flags["objective"] == "relabel" and run["lr"] == FULL_LR:
             start["lr"] = RELABEL_LR
     else:
-        why += " If you have the model that tuning began with, give it as --model."
+        why += " If you have the model that tuning began with, give it as --model. Repair is unmeasured."
         start = {"model": subject.name}
     return _command(why, "train_sft", **start, **flags)
 
