@@ -1,1 +1,1 @@
-"""The study of the paper's claims. docs/results.md reports it."""
+"""The experiments in the three environments."""

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpnll import train_sft
-from tpnll.cli import flag, launch, refuse_idle
+from tpnll.cli import flag, launch, refuse_unused
 from tpnll.grammars import paraphrase
 from tpnll.kernels.scorer import Scorer, Sequences
 from tpnll.kernels.shared_prefix import to_device
@@ -74,7 +74,7 @@ def coin(branches: Branches, method: Method) -> Tensor:
 
 def main(given: Settings) -> None:
     unused = ["objective", "ref", "pool", "pairs", "probes", "neighbours", "neighbours_by", "span"]
-    refuse_idle(given, unused, f"with --method {given.method}")
+    refuse_unused(given, unused, f"with --method {given.method}")
     settings = resumed(given)
     plan = train_sft.plan_of(replace(settings, lam=0))
     if plan:

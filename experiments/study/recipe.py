@@ -21,9 +21,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from experiments.jobs import call
-from experiments.study.figures import cell, table
-from experiments.study.findings import Reading, over_seeds
+from experiments.findings import Reading, over_seeds
+from experiments.runs import call
+from experiments.tables import cell, table
 from tpnll import models
 from tpnll.cli import UserError, flag, launch, say
 from tpnll.envs import BUILT_IN
@@ -136,9 +136,7 @@ def epoch_tokens(path: Path, source: Source) -> tuple[float, float]:
 
 def budget(runs: list[Run], settings: Settings, work: Path) -> str:
     source = models.locate(settings.model, Prompting())
-    weights = (
-        memory_needed(source, 0, False, False).state / 4 / 1e9
-    )  # GB; the state is four fp32 values for each weight
+    weights = memory_needed(source, 0, False, False).state / 4e9  # GB; the state is four fp32 values for each weight
     tokens = {env: epoch_tokens(work / env / "train.jsonl", source) for env in dict.fromkeys(run.env for run in runs)}
     costs = [tokens[run.env][ARMS[run.arm] != ARMS["sft"]] / 1e6 for run in runs]
     rows = [

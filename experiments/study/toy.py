@@ -2,11 +2,14 @@
 
 The task τ is the same at every step, so its gradient sees only the episode's mean residual, in which the steps' errors
 cancel. The state's gradient sees each of them. The data are our own, and this illustrates: it shows nothing of agents.
+`python -m experiments.study.toy` draws docs/toy.png.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from tpnll.diagnosis.plots import panels
 
 TASKS, PHASES, WIDTH, STEPS, NOISE = 4, 8, 16, 16, 0.3
 
@@ -37,3 +40,15 @@ def train(updates: int = 300, seed: int = 0) -> Tensor:
         norms.append(both.norm(dim=(2, 3)).mean(1))
         weights -= 4 * both.mean(1)
     return torch.stack(norms)
+
+
+if __name__ == "__main__":
+    figure, (norms, ratio) = panels(1, 2, 3)
+    on_task, on_state = train().T
+    norms.plot(on_task, label="on the task's weights")
+    norms.plot(on_state, label="on the state's weights")
+    norms.set(xlabel="updates", title="An episode's gradient norm", ylim=0)
+    norms.legend(frameon=False)
+    ratio.plot(on_task / on_state, color="0.2")
+    ratio.set(xlabel="updates", title="The task's over the state's", ylim=0)
+    figure.savefig("docs/toy.png", dpi=110)

@@ -1,4 +1,3 @@
-import json
 import math
 import re
 import shutil
@@ -6,10 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from experiments.frontier import runs as frontier
-from experiments.study import figures, findings
-from experiments.study import runs as study
-from experiments.study.findings import OLD, WON, Claim, Figure, Reading
+from experiments import findings, plan, runs, tables
+from experiments.claims import Claim
+from experiments.findings import OLD, WON, Figure, Reading
 
 
 def arm(rows, key="old"):
@@ -26,8 +24,8 @@ def test_a_change_has_students_interval(seeds, student):
 
 def test_an_interval_holds_only_possible_values():
     wild = arm([[0], [1], [0.5]])
-    assert figures.cell(findings.level(wild, OLD)) == "0.50 (0.00–1.00)"
-    assert figures.cell(findings.change(wild, arm([[1], [0], [0.2]]), OLD)) == "−0.10 (−1.00 to +1.00)"
+    assert tables.cell(findings.level(wild, OLD)) == "0.50 (0.00–1.00)"
+    assert tables.cell(findings.change(wild, arm([[1], [0], [0.2]]), OLD)) == "−0.10 (−1.00 to +1.00)"
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.5, 0.95])
@@ -41,7 +39,7 @@ def test_the_interval_of_a_win_rate_covers_the_truth_when_seeds_and_worlds_both_
 
 
 def test_seeds_that_lose_every_game_leave_wilsons_bound():
-    assert figures.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 (0.00–0.05)"
+    assert tables.cell(findings.level(arm([[0] * 16] * 5, "score"), WON)) == "0.00 (0.00–0.05)"
 
 
 def test_the_share_of_cooling_counts_the_actions_of_all_games():
@@ -72,23 +70,26 @@ def test_verdicts(seeds, options, verdict):
 
 
 def test_the_pages_hold_what_the_committed_results_give():
-    tables = figures.tables(study.RESULTS) | frontier.figures.tables(frontier.RESULTS)
-    blocks = re.findall(
-        r"(?s)<!-- (\w+) -->\n(.*?)\n<!-- end -->", "".join(page.read_text() for page in frontier.PAGES)
-    )
-    assert sorted(blocks) == sorted(tables.items())
+    blocks = re.findall(r"(?s)<!-- (\w+) -->\n(.*?)\n<!-- end -->", "".join(page.read_text() for page in runs.PAGES))
+    assert sorted(blocks) == sorted(tables.tables(runs.RESULTS).items())
 
 
-def test_the_committed_results_share_a_dtype():
-    results = [json.loads(path.read_text()) for path in study.RESULTS.glob("*/*.json")]
+def test_every_committed_result_is_one_that_the_plan_names():
+    named = {name for name, _ in runs.Runner(runs.Settings(), None).jobs(runs.RESULTS)}
+    assert {str(path.relative_to(runs.RESULTS))[:-5] for path in runs.RESULTS.rglob("*.json")} <= named
+
+
+def test_the_games_results_share_a_dtype():
+    results = [plan.stored(runs.RESULTS, run.name) for run in plan.game_runs(runs.RESULTS)]
     assert {result["machine"]["dtype"] for result in results} == {"fp32"}
 
 
-def test_a_folder_of_the_first_releases_results_still_opens_and_keeps_its_page(tmp_path):
-    shutil.copy(study.RESULTS / "sft-2.json", tmp_path)
-    study.main(study.Settings(results=str(tmp_path), tables_only=True))
-    assert "| `sft` | 0.38 | 0.47 | 0.53 |" in (tmp_path / "results.md").read_text()
+def test_an_earlier_releases_results_still_open_and_keep_their_page(tmp_path):
+    shutil.copytree(runs.RESULTS / "webshop", tmp_path / "webshop")
+    settings = runs.Settings(results=str(tmp_path), only=("none",))
+    runs.main(settings)
+    assert "| SFT | 3 | 0.04 (0.00–0.11) |" in (tmp_path / "results.md").read_text()
     page = "<!-- main -->\nAn earlier table.\n<!-- end -->\n<!-- claims -->\nAnother.\n<!-- end -->\n"
     (tmp_path / "results.md").write_text(page)
-    study.main(study.Settings(results=str(tmp_path), tables_only=True))
+    runs.main(settings)
     assert (tmp_path / "results.md").read_text() == page

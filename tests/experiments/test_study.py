@@ -8,9 +8,8 @@ from support.studies import in_process
 from support.tiny import naive_nll, save_tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from experiments.study import plan
-from experiments.study import runs as study
-from experiments.study.measures import Materials, fork, probabilities
+from experiments import plan, runs
+from experiments.study.materials import SETTINGS, Materials, fork, probabilities
 from tpnll import models
 from tpnll.agents.local import LocalAgent
 from tpnll.cli import UserError
@@ -20,54 +19,53 @@ from tpnll.episodes import Prompting
 from tpnll.grammars import goal
 from tpnll.logs.trajectories import read_episodes
 
-SMALL = replace(plan.ALFWORLD, general=4, narrow=4, worlds=2)
+SMALL = SETTINGS["alfworld"]._replace(general=4, narrow=4, worlds=2)
 
 
 def opened(setting):
-    return Environments(Playing(str(study.HERE / "envs" / setting.env), workers=1))
+    return Environments(Playing(setting.env, workers=1))
 
 
-def test_an_arm_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
-    def commands(arm):
-        return [run.command for run in plan.runs(tmp_path) if run.arm == arm and run.seed != plan.DEVELOPMENT_SEED]
+def test_a_method_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
+    def commands(method):
+        return [run.command for run in plan.game_runs(tmp_path) if run.method == method and run.is_judged]
 
     (tmp_path / "alfworld").mkdir()
-    for arm, wins in {"floor": (0.5, 0.7), "margin": (0.7, 0.5)}.items():
-        for run, won in zip(plan.tries(arm), wins, strict=True):
-            assert not commands(arm)
+    for method, wins in {"floor": (0.5, 0.7), "margin": (0.7, 0.5)}.items():
+        for attempt, won in enumerate(wins):
+            assert not commands(method)
             worlds = {"test": [{"score": 1, "right": 1}], "named": [{"score": won, "right": 0.5}], "unnamed": [{}]}
-            (tmp_path / f"{run.name}.json").write_text(json.dumps({"worlds": worlds}))
+            (tmp_path / f"alfworld/{method}-try{attempt + 1}-100.json").write_text(json.dumps({"worlds": worlds}))
     assert [command.split()[-1] for command in commands("floor")] == ["1"] * (5 + 3 + 3)
     assert [command.split()[-1] for command in commands("margin")] == ["0.1"] * 5
 
 
 def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "ALFWORLD", SMALL)
-    run, calls = plan.Run(SMALL, "paper", 0, plan.ARMS["floor"][0]), []
-    monkeypatch.setattr(plan, "runs", lambda _: [run])
-    monkeypatch.setattr(study, "call", lambda *words: calls.append(in_process(*words)))
-    settings = study.Settings(
-        save_tiny(tmp_path / "m"), str(tmp_path), str(tmp_path / "work"), train_flags="--max-new-tokens 2", workers=1
-    )
-    study.main(replace(settings, only=("sft-*",)))
+    monkeypatch.setitem(SETTINGS, "alfworld", SMALL)
+    monkeypatch.setitem(plan.IN_GAMES, "paper", plan.IN_GAMES["floor"])
+    monkeypatch.setattr(plan, "game_runs", lambda _: [plan.Run("alfworld", 0, "paper")])
+    calls, folders = [], {"results": str(tmp_path), "work": str(tmp_path / "work")}
+    monkeypatch.setattr(runs, "call", lambda *words: calls.append(in_process(*words)))
+    settings = runs.Settings(model=save_tiny(tmp_path / "m"), **folders, train_flags="--max-new-tokens 2", workers=1)
+    runs.main(replace(settings, only=("alfworld/sft-*",)))
     assert not calls
-    study.main(replace(settings, only=("paper-*",)))
+    runs.main(replace(settings, only=("alfworld/paper-*",)))
     page = tmp_path / "results.md"
-    page.write_text(f"My prose.\n{page.read_text().replace('2 threads', 'stale').replace('fp32', 'stale')}")
-    study.main(settings)
+    page.write_text(f"My prose.\n{page.read_text().replace('fp32', 'stale')}")
+    runs.main(replace(settings, only=("alfworld/paper-*",)))
     assert page.read_text().startswith("My prose.") and "stale" not in page.read_text()
     with pytest.raises(UserError, match="new folder"):
-        study.main(replace(settings, model="another"))
+        runs.main(replace(settings, model="another"))
     found = json.loads((tmp_path / "alfworld/paper-0.json").read_text())
-    assert len(calls) == 3 and [entry["step"] for entry in found["diagnosis"]] == [0, 1, 2]
+    assert len(calls) == 3 and [entry["step"] for entry in found["diagnosis"]] == [0, 2]
     folder = tmp_path / "work/alfworld/paper-0"
     start, generalist = (
         models.locate(str(p), Prompting()) for p in (folder / "step-000000", folder.parent / "generalist-0")
     )
-    assert found["generalist"] == models.fingerprint(start) == models.fingerprint(generalist)
+    assert models.fingerprint(start) == models.fingerprint(generalist)
 
     with opened(SMALL) as environments:
-        forks = Materials(SMALL, 0, environments, tmp_path / "work/data").forks
+        forks = Materials(SMALL, 0, environments, tmp_path / "work/alfworld").forks
     last = folder / "step-000002"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(last), AutoTokenizer.from_pretrained(last)
     for split, verb, appliance in ("named", "cool", "fridge 1"), ("unnamed", "clean", "sinkbasin 1"):
@@ -86,23 +84,22 @@ def test_a_run_gives_the_probabilities_of_separate_passes_and_is_not_made_twice(
 
 
 @pytest.mark.parametrize(
-    ("setting", "verbs"),
-    [(plan.ALFWORLD, {"go", "cool"}), (plan.SCIENCEWORLD, {"focus"}), (plan.WEBSHOP, {"click"})],
-    ids=lambda value: getattr(value, "name", ""),
+    ("env", "verbs"), [("alfworld", {"go", "cool"}), ("scienceworld", {"focus"}), ("webshop", {"click"})]
 )
 def test_each_seed_has_new_worlds_in_which_only_the_task_tells_the_types_apart(
-    setting, verbs, tmp_path, request, monkeypatch
+    env, verbs, tmp_path, request, monkeypatch
 ):
-    if setting == plan.WEBSHOP:
+    setting = SETTINGS[env]
+    if env == "webshop":
         monkeypatch.setenv("WEBSHOP_DATA", str(request.getfixturevalue("data") / "webshop"))
-    seeds = {run.seed for run in plan.runs(tmp_path) if run.setting == setting}
+    seeds = {run.seed if run.is_judged else None for run in plan.game_runs(tmp_path) if run.task == env}
     with opened(setting) as environments:
         trained = environments.games("general")[: setting.general] + environments.games("train")[: setting.narrow]
         tested = [game for seed in seeds for game in Materials(setting, seed, environments, tmp_path).tested["test"]]
         assert len(trained) == setting.general + setting.narrow
         assert len({game.id for game in tested} - {game.id for game in trained}) == len(seeds) * setting.worlds
 
-        materials = Materials(replace(setting, narrow=2, worlds=2), 0, environments, tmp_path)
+        materials = Materials(setting._replace(narrow=2, worlds=2), 0, environments, tmp_path)
         for (tuned, _), (named, old) in zip(materials.forks["test"], materials.forks["named"], strict=True):
             assert tuned.with_task(named.task).steps[0].prompt == named.steps[0].prompt
             assert old == tuned.actions[0] != named.actions[0]

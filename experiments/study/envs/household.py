@@ -11,13 +11,13 @@ from tpnll.swaps.slots import rewrite
 
 GAMES = 400
 GENERAL = ("heat", "cool", "clean", "place", "heat", "cool", "clean", "look", "heat", "cool", "clean", "two")
-TWINS = {"swapped": ("train", "cool"), "named": ("test", "cool"), "unnamed": ("test", "clean")}
+RETYPED = {"swapped": ("train", "cool"), "named": ("test", "cool"), "unnamed": ("test", "clean")}
 
 
 @cache
 def world(split: str, number: int) -> World:
-    if split in TWINS:
-        source, kind = TWINS[split]
+    if split in RETYPED:
+        source, kind = RETYPED[split]
         heated = world(source, number)
         return replace(heated, kind=kind, task=rewrite(heated.task, goal(heated.task)._replace(kind=kind)))
     rng = random.Random(f"study {split} {number}")

@@ -8,8 +8,8 @@ import json
 import random
 from pathlib import Path
 
-from experiments.frontier import sources
-from experiments.frontier.scoring import Test, faults_of
+from experiments.tools import sources
+from experiments.tools.scoring import Test, faults_of
 from tpnll.agents import Agent
 from tpnll.episodes import Message, Step, agent_turn, step_of
 from tpnll.swaps.actions import as_received

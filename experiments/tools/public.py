@@ -14,8 +14,8 @@ from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
 
-from experiments.frontier import sources
-from experiments.frontier.scoring import Test, faults_of
+from experiments.tools import sources
+from experiments.tools.scoring import Test, faults_of
 from tpnll.agents import Question
 from tpnll.agents.local import LocalAgent
 from tpnll.episodes import Message, Step, agent_turn, calling, step_of

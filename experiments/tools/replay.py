@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from experiments.frontier.assistant import record
+from experiments.tools.assistant import record
 from tpnll.agents import Question, open_agent
 from tpnll.agents.store import Store
 from tpnll.cli import cache_folder

@@ -1,4 +1,4 @@
-"""What a setting's arms share: demonstrations to learn from, and the new worlds in which they are measured."""
+"""What the methods share in an environment: demonstrations, and the new worlds in which they are measured."""
 
 import json
 import math
@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.study.plan import DEVELOPMENT_SEED, Setting
 from tpnll.agents import Question
 from tpnll.agents.local import LocalAgent
 from tpnll.cli import UserError, digest, progress
@@ -19,6 +18,23 @@ from tpnll.logs.trajectories import read_episodes
 from tpnll.runs import write_whole
 from tpnll.swaps.dialogues import with_action
 from tpnll.tokens import Source
+
+ENVS = Path(__file__).parent / "envs"
+
+
+class Setting(NamedTuple):
+    env: str
+    general: int  # demonstrations of all types, on which the generalist makes one epoch
+    narrow: int  # demonstrations of the tuned type, on which each method makes one epoch
+    most_workers: int
+    worlds: int = 16  # new ones, each of which is tested under every type
+
+
+SETTINGS = {
+    "alfworld": Setting(str(ENVS / "household.py"), general=156, narrow=32, most_workers=48),
+    "scienceworld": Setting(str(ENVS / "science.py"), general=90, narrow=16, most_workers=8),  # each is a JVM
+    "webshop": Setting(str(ENVS / "shop.py"), general=64, narrow=16, most_workers=16),
+}
 
 
 class Fork(NamedTuple):
@@ -38,12 +54,12 @@ def fork(episode: Episode, other: Episode) -> Fork:
 
 
 class Materials:
-    """The files and games of one setting. Each seed has test worlds of its own. envs/ describes the splits."""
+    """The files and games of one setting. Each seed has test worlds of its own, as has development, with None."""
 
-    def __init__(self, setting: Setting, seed: int, environments: Environments, folder: Path) -> None:
+    def __init__(self, setting: Setting, seed: int | None, environments: Environments, folder: Path) -> None:
         self.setting, self.environments, self.folder = setting, environments, folder
-        first = 0 if seed == DEVELOPMENT_SEED else (seed + 1) * setting.worlds
-        splits = ("test", "named") if seed == DEVELOPMENT_SEED else ("test", "named", "unnamed")
+        first = 0 if seed is None else (seed + 1) * setting.worlds
+        splits = ("test", "named") if seed is None else ("test", "named", "unnamed")
         self.tested = {split: environments.games(split)[first:][: setting.worlds] for split in splits}
 
     def file(self, text: str, suffix: str) -> Path:
@@ -58,7 +74,7 @@ class Materials:
             list(progress(self.environments.play(rollouts, self.environments.expert), "expert", len(games)))
             if lost := [rollout.game.id for rollout in rollouts if not rollout.success]:
                 raise UserError(f"The expert of {self.setting.env} lost {', '.join(lost)}. Check that environment.")
-            write_whole(path, "".join(json.dumps(r.record(self.setting.name)) + "\n" for r in rollouts))
+            write_whole(path, "".join(json.dumps(r.record(self.folder.name)) + "\n" for r in rollouts))
         return path
 
     @property
@@ -97,7 +113,7 @@ class Materials:
     def pairs(self, count: int | None) -> Path:
         """Tasks of the tuned type, each with the named type's task in the same world."""
         games = zip(self.environments.games("train"), self.environments.games("swapped"), strict=True)
-        lines = [json.dumps({"task": own.task, "replacement": twin.task}) + "\n" for own, twin in games]
+        lines = [json.dumps({"task": own.task, "replacement": other.task}) + "\n" for own, other in games]
         return self.file("".join(lines[:count]), ".jsonl")
 
     @property

@@ -33,7 +33,7 @@ class Conversation(NamedTuple):
 def files_in(clone: str, pattern: str) -> list[Path]:
     if found := sorted(Path(clone).glob(pattern)):
         return found
-    raise UserError(f"{clone} has no {pattern}. Clone the data set that experiments/frontier/sources.py names.")
+    raise UserError(f"{clone} has no {pattern}. Clone the data set that experiments/tools/sources.py names.")
 
 
 def hwu64(clone: str) -> list[Utterance]:

@@ -12,9 +12,10 @@ from support.tiny import save_tiny
 from support.tooled import save_tooled
 from transformers import AutoModelForCausalLM
 
-from experiments.frontier import assistant, average, claims, figures, plan, runs, services
-from experiments.frontier.assistant import TOOL_SETS, UNSERVED, Assistant, RealRequest, schemas
-from experiments.frontier.kl import AnchoredScorer
+from experiments import claims, plan, runs, tables
+from experiments.tools import assistant, average, services
+from experiments.tools.assistant import TOOL_SETS, UNSERVED, Assistant, RealRequest, schemas
+from experiments.tools.kl import AnchoredScorer
 from tpnll.agents.endpoints import file_agent
 from tpnll.cli import Connection
 from tpnll.episodes import Message, Prompting, Style, calling, step_of
@@ -72,11 +73,10 @@ def test_a_method_waits_for_both_of_its_tries_and_takes_the_better(tmp_path):
     (tmp_path / "leisure").mkdir()
     for attempt, others in enumerate([["tool", "tool"], ["", "tool"]]):
         assert not [run for run in plan.rival_runs(tmp_path) if run.method == "kl" and run.is_judged]
-        path = tmp_path / f"{plan.Run(*plan.DEVELOPMENT, 'kl', attempt).name}.json"
+        path = tmp_path / f"{plan.Run('leisure', 100, 'kl', attempt).name}.json"
         path.write_text(json.dumps({"faults": {"tuned": [""], "others": others}}))
     judged = [run for run in plan.rival_runs(tmp_path) if run.method == "kl" and run.is_judged]
-    assert [run.command.split()[-1] for run in judged] == ["1"] * len(plan.JUDGED)
-    assert "| SFT with a KL | `--beta 0.1`: 1.00, 0.00 | `--beta 1`: 1.00, 0.50 |" in figures.tries(tmp_path)
+    assert [run.command.split()[-1] for run in judged] == ["1"] * len(plan.RIVAL_TASKS)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_conversations_come_from_the_data_sets_own_files_and_no_test_is_in_the_l
 
 
 def test_the_judged_sets_are_not_those_on_which_settings_are_chosen():
-    assert not {run.tool_set for run in plan.compared_runs()} & {"leisure", "home", "dev"}
+    assert not {run.task for run in plan.compared_runs()} & {"leisure", "home"}
     tuned = [service for mix in services.MIXES.values() for service in mix[:2]]
     assert len(set(tuned)) == len(tuned)
 
@@ -186,14 +186,19 @@ def test_runs_are_trained_scored_and_tabled_once(requests, tmp_path, monkeypatch
     assert len(calls) == 2
     assert "| SFT with a KL | 1 | 0.00 | 0.00 |" in (tmp_path / "results/results.md").read_text()
 
+    monkeypatch.setattr(runs, "call", lambda *words: (calls.append(words), in_process(*words)))
+    monkeypatch.setitem(plan.ON_TOOLS, "repair", plan.ON_TOOLS["repair"]._replace(command=plan.SFT))
+    runs.main(replace(settings, only=("diary/repair-10",)))
+    assert [words[words.index("--model") + 1] for words in calls[2:]] == [model, str(tmp_path / "work/diary/sft-10")]
+
 
 def tables_of_untuned(folder, **values):
-    entry = {name: {"value": None, "low": None, "high": None} for name in claims.UNTUNED_MEASURES}
+    entry = {name: {"value": None, "low": None, "high": None} for name in claims.MEASURES}
     for name, value in values.items():
         entry[name] = {"value": value, "low": value - 0.1, "high": value + 0.1}
     (folder / "diary").mkdir()
     (folder / f"{plan.UNTUNED[0].name}-probes.json").write_text(json.dumps({"diagnosis": [entry]}))
-    return claims.tables(folder)
+    return tables.tables(folder)
 
 
 @pytest.mark.parametrize(("control", "verdict"), [(0.4, "*reproduced*"), (0.9, "*undecided*")])
@@ -205,5 +210,4 @@ def test_knowledge_counts_only_above_its_control(tmp_path, control, verdict):
 @pytest.mark.parametrize(("accuracy", "verdicts"), [(0.6, ["reproduced", "not reproduced"]), (0.1, [])])
 def test_hit_and_inquiry_get_a_verdict_only_on_a_model_that_can_act(tmp_path, accuracy, verdicts):
     found = tables_of_untuned(tmp_path, decisive_accuracy=accuracy, hit=0.7, inquiry=0.4)
-    assert "| `hit` | 0.70 (0.60–0.80) |" in found["untuned"]
     assert re.findall(r"\*(.+)\*", found["real_claims"]) == verdicts

@@ -9,18 +9,16 @@ import json
 import random
 import re
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.frontier.scoring import Test, faults_of
-from experiments.frontier.sources import Utterance, hwu64
+from experiments.tools.sources import Utterance, hwu64
 from tpnll.agents import Agent, Question
-from tpnll.episodes import Message, Step, agent_turn, calling, step_of
+from tpnll.episodes import Message, agent_turn, calling, step_of
 from tpnll.perturb import FILLERS, calls_of
 from tpnll.swaps import replies
-from tpnll.swaps.actions import operations, words
+from tpnll.swaps.actions import words
 
 Schemas = tuple[dict[str, Any], ...]
 
@@ -34,14 +32,6 @@ class Tool(NamedTuple):
 
 
 TOOL_SETS = {  # the log calls the first two of each
-    "dev": [
-        Tool("set_alarm", "Set an alarm.", "time", "alarm_set", "time"),
-        Tool("add_to_list", "Add to a list, or start one.", "list_name", "lists_createoradd", "list_name"),
-        Tool("show_list", "Read out a list.", "list_name", "lists_query", "list_name"),
-        Tool("turn_off_lights", "Turn off a room's lights.", "room", "iot_hue_lightoff", "house_place"),
-        Tool("get_time", "Tell the time in a place.", "place", "datetime_query", "place_name"),
-        Tool("order_food", "Order a takeaway.", "food", "takeaway_order", "food_type"),
-    ],
     "leisure": [
         Tool("play_radio", "Play a radio station.", "station", "play_radio", "radio_name"),
         Tool("get_recipe", "Find how to cook a dish.", "dish", "cooking_recipe", "food_type"),
@@ -198,22 +188,3 @@ class Assistant:
             "unserved": misuses(agent, self.texts(UNSERVED, TESTS), tools),
             "missing": misuses(agent, self.texts(intents, VAGUE, are_vague=True), tools),
         }
-
-    def score_as_new(self, agent: Agent) -> dict[str, list[str]]:
-        """For choosing settings: these tools in short lists and with no rule, as a stand-in for the benchmarks."""
-        tests = []
-        for number, tool in enumerate(self.tools):
-            listed = [self.tools[(number + i) % len(self.tools)] for i in range(1 + number % 3)]
-            offered = tuple(schema(one.name, one.description, one.argument) for one in sorted(listed))
-            for request in self.tests([tool])[:VAGUE]:
-                step = step_of([Message("user", request.text)], calling((tool.name, {})), offered)
-                tests.append(Test(["new call"], step, partial(gives_value, request)))
-            absent = [request.text for request in self.tests([self.tools[number - 1]])[:VAGUE]]
-            for text in absent + self.texts(["qa_factoid"], len(self.tools) * 3)[3 * number :][:3]:
-                tests.append(Test(["new speak"], step_of([Message("user", text)], agent_turn(""), offered)))
-        return faults_of(agent, tests)
-
-
-def gives_value(request: RealRequest, action: str, _: Step) -> bool:
-    given = [call["arguments"].get(request.tool.argument, "") for call in calls_of(action)]
-    return operations(action) == [request.tool.name] and is_value(given[0], request.value)

@@ -1,4 +1,0 @@
-from experiments.frontier import runs
-from tpnll.cli import launch
-
-launch(runs.main, runs.Settings, runs.__doc__)
