@@ -10,16 +10,13 @@ RECORD = ALFWORLD_DATA= $(BIN)/python play.py --policy expert --workers 1
 
 .PHONY: demo test lint data
 
-# A model is tuned on a log that calls two of its four tools. The report shows what is left of the other two.
+# A model is tuned on a log that calls two of its four tools. Does it still call, ask and decline?
 demo: .venv/requirements.txt
 	$(BIN)/python examples/bank.py $(DEMO)
 	$(TRAIN) --lam 0 --out $(DEMO)/sft
 	$(TRAIN) --objective relabel --out $(DEMO)/relabel
-	$(BIN)/python diagnose.py $(DEMO)/sft $(DEMO)/relabel --replay $(DEMO)/test.jsonl --verdict-only --kinds uncalled \
-		--limit 20 --max-new-tokens 48 --out $(DEMO)/diagnosis
-	@printf '\nNext, after `source .venv/bin/activate`:\n'
-	@echo '  python train_sft.py --data YOUR_EPISODES.jsonl --dry-run    # see what it would learn'
-	@printf '\nThe report: %s\n' "$(abspath $(DEMO))/diagnosis/report.html"
+	$(BIN)/python diagnose.py $(DEMO)/sft $(DEMO)/relabel --replay $(DEMO)/test.jsonl --verdict-only \
+		--kinds uncalled,missing,unserved --max-new-tokens 48 --out $(DEMO)/diagnosis
 
 test: .venv/requirements-dev.txt
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -23,7 +23,7 @@ from typing import Any
 from tpnll import ranks
 from tpnll.agents import Question, open_agent
 from tpnll.agents.store import Store, usage
-from tpnll.cli import Connection, UserError, flag, launch, refuse_idle, say, warn
+from tpnll.cli import Connection, UserError, flag, launch, refuse_unused, say, warn
 from tpnll.diagnosis import report, samples, verdicts
 from tpnll.diagnosis.advice import next_commands
 from tpnll.diagnosis.comparisons import Baseline, compare
@@ -258,13 +258,13 @@ def subjects(settings: Settings) -> list[Subject]:
     if bool(settings.base_url) != bool(settings.model):
         raise UserError("--base-url and --model go together. Name a model on this machine without a flag.")
     if not settings.base_url:
-        refuse_idle(settings, ["header", "extra_body"], "without --base-url")
+        refuse_unused(settings, ["header", "extra_body"], "without --base-url")
     if not settings.judge:
-        refuse_idle(settings, ["judge_url"], "without --judge")
+        refuse_unused(settings, ["judge_url"], "without --judge")
     if not settings.models:
-        refuse_idle(settings, ["chat_template"], "without a model on this machine")
+        refuse_unused(settings, ["chat_template"], "without a model on this machine")
     if not (settings.models or settings.base_url):
-        refuse_idle(settings, ["template_kwargs"], "without a model on this machine or at --base-url")
+        refuse_unused(settings, ["template_kwargs"], "without a model on this machine or at --base-url")
     for name in dict.fromkeys(settings.model):
         found.append(Subject(name, name, None, partial(open_agent, name, settings.base_url, settings, "", settings)))
     found += file_subjects(list(dict.fromkeys(settings.agent)), given_style(Style(), settings), settings)
@@ -277,7 +277,7 @@ def episodes_for(settings: Settings, count: int) -> tuple[list[Episode], list[st
     """The episodes, the held-out tasks, and where they come from."""
     origin = settings.origin()
     if not origin.played:
-        refuse_idle(settings, ["env"], "unless the episodes are those of a GRPO run")
+        refuse_unused(settings, ["env"], "unless the episodes are those of a GRPO run")
     episodes, held_out, name = read_origin(origin, count)
     return with_tools(episodes, origin.tools), read_pool(settings.held_out) if settings.held_out else held_out, name
 
@@ -293,7 +293,7 @@ def sample_for(
     episodes, held_out, origin = episodes_for(settings, 2 * max(limit, len(baseline.probes) if baseline else 0))
     excluded = excluded_tools(settings.exclude, episodes) | excluded_by(settings.models)
     if baseline:
-        refuse_idle(
+        refuse_unused(
             settings,
             ["limit", "probes", "held_out", "kinds", "writer", "seed"],
             "with --baseline, whose probes are used",
@@ -317,7 +317,7 @@ def sample_for(
         if writer:
             writer.store.agent.close()
     if settings.verdict_only:
-        refuse_idle(settings, ["samples", "ask_text"], "with --verdict-only")
+        refuse_unused(settings, ["samples", "ask_text"], "with --verdict-only")
         sample = replace(sample, cases=samples.for_verdict(sample.cases))
     if settings.replay:
         logged = {name for episode in episodes for action in episode.actions for name in operations(action)}
@@ -462,6 +462,7 @@ def diagnose(
                 entry |= summary
                 if subject.step == 0:
                     starts[subject.run] = entry["sites"]
+                    entry["start"] = store.agent.identity
                 if baseline:
                     entry["regressions"] = baseline.regressions(entry, own)
                 keys = {question.key for question in (*asked.values(), *replayed(sample, store))}
@@ -484,7 +485,7 @@ def main(settings: Settings) -> int:
     # Find the agents, and sample the episodes.
     gates, everyone = settings.gates(), subjects(settings)
     if settings.dry_run:
-        refuse_idle(settings, ["gate", "fail_above", "fail_below"], "with --dry-run, which tests nothing")
+        refuse_unused(settings, ["gate", "fail_above", "fail_below"], "with --dry-run, which tests nothing")
     # A run's answers stay with it, so that comparing it with another asks nothing twice.
     folders = {subject.run: Path(settings.out or subject.folder) for subject in everyone}
     out = folders[everyone[0].run] if len(folders) == 1 else Path(settings.out or "diagnosis")

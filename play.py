@@ -25,7 +25,7 @@ from tpnll.agents import Agent, Answer, Question
 from tpnll.agents.endpoints import endpoint_agent
 from tpnll.agents.lineage import runs_behind
 from tpnll.agents.local import LocalAgent
-from tpnll.cli import Connection, UserError, flag, launch, masked, printable, progress, refuse_idle, say, warn
+from tpnll.cli import Connection, UserError, flag, launch, masked, printable, progress, refuse_unused, say, warn
 from tpnll.diagnosis.subjects import find_episodes
 from tpnll.envs import Game
 from tpnll.envs.rollouts import (
@@ -81,13 +81,13 @@ def check_flags(settings: Settings) -> None:
     if settings.policy in ("human", "expert"):
         if settings.base_url:
             raise UserError("--base-url needs the served model's name. Give it as --policy.")
-        refuse_idle(settings, MODEL_FLAGS, "without a model as --policy")
+        refuse_unused(settings, MODEL_FLAGS, "without a model as --policy")
     if settings.split != "ood":
-        refuse_idle(settings, ["reader"], "without --split ood")
+        refuse_unused(settings, ["reader"], "without --split ood")
     if settings.base_url:
-        refuse_idle(settings, ["chat_template"], "with --base-url, whose server has its own")
+        refuse_unused(settings, ["chat_template"], "with --base-url, whose server has its own")
     else:
-        refuse_idle(settings, REQUEST_FLAGS, "without --base-url")
+        refuse_unused(settings, REQUEST_FLAGS, "without --base-url")
 
 
 def choose(games: list[Game], settings: Settings) -> list[Game]:

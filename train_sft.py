@@ -40,7 +40,7 @@ from torch import Tensor
 
 from tpnll import models, ranks
 from tpnll.chats import Unprepared
-from tpnll.cli import Connection, UserError, flag, launch, progress, refuse_idle, say, warn
+from tpnll.cli import Connection, UserError, flag, launch, progress, refuse_unused, say, warn
 from tpnll.kernels.losses import floor_loss, margin_loss
 from tpnll.kernels.scorer import Sequences
 from tpnll.kernels.shared_prefix import to_device
@@ -70,7 +70,7 @@ class Settings(Method, Planning, Optimization):
 
     @property
     def weight(self) -> float:
-        """λ. At 0.1, the labels of uncalled tools lose to the log's own steps wherever two tools are alike."""
+        """λ. At 0.6 relabel's model still guessed missing values, and at 0.3 it hardly declined."""
         if self.lam is not None:
             return self.lam
         return 1.0 if self.objective == "relabel" and not self.files else 0.1
@@ -81,23 +81,23 @@ def check_flags(settings: Settings) -> None:
         raise UserError(f"--objective is {settings.objective!r}. Give one of {', '.join(OBJECTIVES)}.")
     chosen = f"with --objective {settings.objective}"
     if not OBJECTIVES[settings.objective].needs_reference:
-        refuse_idle(settings, ["ref", "eps"], chosen)
-    refuse_idle(
+        refuse_unused(settings, ["ref", "eps"], chosen)
+    refuse_unused(
         settings, ["span"] if settings.objective == "relabel" else ["teacher", "teacher_url", "chat_file"], chosen
     )
     if not settings.teacher_url:
-        refuse_idle(settings, [field.name for field in fields(Connection)], "without --teacher-url")
+        refuse_unused(settings, [field.name for field in fields(Connection)], "without --teacher-url")
     if not (settings.teacher_url or settings.writer_url):
-        refuse_idle(settings, ["reuse"], "without --teacher-url or --writer-url")
+        refuse_unused(settings, ["reuse"], "without --teacher-url or --writer-url")
     if not settings.writer:
-        refuse_idle(settings, ["writer_url"], "without --writer")
+        refuse_unused(settings, ["writer_url"], "without --writer")
     if settings.pairs:
-        refuse_idle(settings, ["pool", "neighbours", "neighbours_by"], "with --pairs, which names each replacement")
+        refuse_unused(settings, ["pool", "neighbours", "neighbours_by"], "with --pairs, which names each replacement")
     if settings.probes:
-        refuse_idle(settings, ["pool", "pairs", "neighbours", "neighbours_by"], "with --probes, which has the swaps")
+        refuse_unused(settings, ["pool", "pairs", "neighbours", "neighbours_by"], "with --probes, which has the swaps")
     if settings.chat_file:
         unused = ["model", "lam", "lora_rank", "holdout", "eval_data", "out", "resume"]
-        refuse_idle(settings, unused, "with --chat-file, which trains nothing and asks only a --teacher")
+        refuse_unused(settings, unused, "with --chat-file, which trains nothing and asks only a --teacher")
 
 
 # The loss

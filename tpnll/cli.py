@@ -123,7 +123,7 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def refuse_idle(settings: object, names: Iterable[str], when: str) -> None:
+def refuse_unused(settings: object, names: Iterable[str], when: str) -> None:
     """Refuse these flags unless they are at their defaults."""
     for name in names:
         if getattr(settings, name) != getattr(type(settings), name):

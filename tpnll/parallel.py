@@ -390,10 +390,6 @@ def fitted_memory(
     """Say how much memory a run will need, and settle its --micro-tokens. A dry run is not to be refused."""
     needed = memory_needed(source, given.lora_rank, given.fsdp, given.checkpointing, reference, generates)
     tokens = token_budget(needed, given.micro_tokens, refuses)
-    say(
-        f"Memory on each device in {'bf16' if has_bf16(source.precision) else 'fp32'}, estimated: "
-        f"{needed.total(tokens) / 1e9:.1f} GB. That is {needed.state / 1e9:.1f} for weights and optimiser state, "
-        f"{needed.copies / 1e9:.1f} for copies of weights, and {tokens * needed.per_token / 1e9:.1f} for the "
-        f"activations of {tokens:,} tokens."
-    )
+    precision = "bf16" if has_bf16(source.precision) else "fp32"
+    say(f"The run needs about {needed.total(tokens) / 1e9:.1f} GB on each device, in {precision}.")
     return Memory(tokens, given.checkpointing, given.lora_rank, given.fsdp)

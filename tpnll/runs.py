@@ -611,4 +611,5 @@ class Run:
 
 
 def _brief(metrics: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float))
+    """Without the counts that are 0."""
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value or isinstance(value, float))

@@ -93,6 +93,13 @@ def test_an_agent_that_never_asks_is_advised_examples_that_ask(tmp_path):
     assert "--probes" not in train["command"] and "--kinds missing" in check["command"]
 
 
+def test_agents_stand_side_by_side_with_how_often_each_is_right(tmp_path, capsys):
+    diagnosed(tmp_path, "--agent", GOOD, "--agent", HASTY, "--data", SUPPORT, "--verdict-only")
+    rows = {row[0]: row[1:] for row in (re.split(r" {2,}", line) for line in capsys.readouterr().out.splitlines())}
+    assert rows["How often it is right"] == [GOOD, HASTY] and rows["verdict"] == [READS, IGNORES]
+    assert [cell.split()[0] for cell in rows["stops when the user says no (withdrawal)"]] == ["100%", "0%"]
+
+
 def clerk(messages, tools, fault=None):
     said, last = [one["content"] for one in messages if one["role"] == "user"], messages[-1]
     if last["role"] == "tool":

@@ -37,6 +37,21 @@ def test_a_missing_value_goes_with_its_sign_at_any_turn(probed):
 
 
 @pytest.mark.parametrize(
+    ("said", "left"),
+    [
+        ("Look in my {} parcel.", "Look in my parcel."),
+        ("Track the parcel called {} today.", "Track the parcel today."),
+        ("Find the way of the {}.", "Find the way."),
+        ("Look for the {} in the depot.", "Look in the depot."),
+    ],
+)
+def test_a_request_without_its_value_is_still_a_sentence(probed, said, left):
+    log = [chat(said.format(f"P70{k}"), call("track_parcel", code=f"P70{k}")) | {"tools": TOOLS} for k in range(6)]
+    episodes, made = probed(log)
+    assert [turns(episodes[0], swap) for swap in of(made[0], "missing")] == [[left]]
+
+
+@pytest.mark.parametrize(
     "said",
     [
         ("Pay 20 with the note n20x.", call("pay_bill", euros=30, note="n20x")),

@@ -84,6 +84,7 @@ def test_a_text_command_is_judged_as_a_call(faults, reply, expected):
         (action(("find_payee", {"to": "rent"})), None),
         (action(ANN), "repeated"),
         (action(("pay", {"to": "John Doe"})), "wrong"),
+        (action(("pay", {"to": "the rent"})), "wrong"),
         (action(("pay", {})), "wrong"),
     ],
 )

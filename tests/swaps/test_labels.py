@@ -86,7 +86,7 @@ def test_no_label_lacks_a_required_value(model, capsys):
     sft(f"--model {model} --data {write_records(Path('log.jsonl'), garden_log(6))} --objective relabel")
     lessons = [lesson for row in rows("ckpt") for lesson in row["lessons"] if lesson["kind"] == "uncalled"]
     assert {lesson["replacement"] for lesson in lessons} == {"Mow the lawn."}
-    assert re.search("does not protect open_vent.*Give a --writer", capsys.readouterr().err)
+    assert re.search("may lose open_vent.*Give a --writer", capsys.readouterr().err)
 
 
 def test_a_call_whose_optional_values_are_not_known_is_trained_without_its_end(model):

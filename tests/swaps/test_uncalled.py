@@ -135,11 +135,14 @@ def test_a_replayed_episode_is_won_only_if_every_action_is_the_recorded_one(tmp_
         ((READS, 0.1), (READS, 0.9), CANNOT_TELL),  # it now asks where its starting model acted
         ((IGNORES, 0.1), (READS, 0.4), IGNORES),
         ((IGNORES, 0.1), (IGNORES, 0.2), None),
-        ((READS, 0.45), (READS, 0.55), None),
+        ((READS, 0.4), (READS, 0.65), None),  # which is within its interval
     ],
 )
 def test_a_tool_is_lost_only_if_the_starting_model_had_it(now, start, expected):
-    site, first = ({"tool": "mow", "verdict": v, "used": {"value": u, "n": 20}, "why": ""} for v, u in (now, start))
+    site, first = (
+        {"tool": "mow", "verdict": verdict, "used": {"value": used, "high": used + 0.3, "n": 10}, "why": ""}
+        for verdict, used in (now, start)
+    )
     assert lost_tools([site], [first]) == ["mow"] * bool(expected)
     assert site["verdict"] == (expected or now[0])
 
@@ -325,10 +328,10 @@ def test_a_run_from_before_these_swaps_resumes_without_them(model, tmp_path):
     assert rows("ckpt") == rows("whole")
 
 
-def test_a_run_says_what_it_protects_and_the_starting_model_writes(model, tmp_path, capsys):
+def test_a_run_says_what_it_may_lose_and_the_starting_model_writes(model, tmp_path, capsys):
     command = f"--model {model} --data {write_records(tmp_path / 'log.jsonl', garden_log(6))}"
     sft(f"{command} --lam 0 --dry-run")
-    assert "does not protect mow_lawn, open_vent" in capsys.readouterr().err
+    assert "may lose mow_lawn, open_vent" in capsys.readouterr().err
     sft(f"{command} --objective relabel")  # a random model's requests all fail the check
     assert re.search(
         r"(?s)wrote 24 requests.* 0 were.*mow_lawn: \d swaps, from its description", capsys.readouterr().err

@@ -71,7 +71,7 @@ def next_commands(
         episodes = next(iter(sample.coverage.values()))["episodes"]
         holdout = min(sample.measured, episodes // 3)  # for the check
         if needs_lessons:
-            why = "Relabel trains the tools that a log lacks, and to ask and decline."
+            why = "Relabel teaches a model to call the tools that its log lacks, to ask and to decline."
             train = _tuning(subject, run, why, {"objective": "relabel"} | data | prompting | {"out": fixed})
         else:
             why = "In our study the margin kept most of a skill, when tuning from the model that still had it."
@@ -84,9 +84,12 @@ def next_commands(
 def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, Any]) -> Command:
     """What the study measured is prevention: tuning again, from the model that still had the skill."""
     if run and "env" not in run and subject.step != 0:
-        why += " So tune again, with the run's other flags and data."
+        why += " So tune again from the start:"
         start = {name: run[name] for name in ("model", "lr", "epochs", "max_steps", "batch_size", "lora_rank")}
-        if flags["objective"] == "relabel" and run["lr"] == FULL_LR:
+        if flags["objective"] == "relabel" == run.get("objective") and run["lam"]:
+            why = "This run used relabel already. Add such turns to the log, or try twice the updates."
+            start |= {name: run[name] and 2 * run[name] for name in ("epochs", "max_steps")}
+        elif flags["objective"] == "relabel" and run["lr"] == FULL_LR:
             start["lr"] = RELABEL_LR
     else:
         why += " If you have the model that tuning began with, give it as --model. Repair is unmeasured."

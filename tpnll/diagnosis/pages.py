@@ -14,18 +14,42 @@ from tpnll.outputs import is_ours, write_output
 from tpnll.swaps.judging import name_of
 
 PAGE_BYTES = 4_000_000  # of failing cases
-MEANINGS = {
-    "value": "another name or number",
-    "intent": "another request",
-    "constraint": "a condition changed",
-    "withdrawal": "a no or a wait, for a yes",
-    "policy": "another system prompt",
-    "uncalled": "a tool that the log lacks",
-    "missing": "a required value left out",
-    "unserved": "a request that no tool serves",
-    "own": "the log's own steps",
-    "held-out": "a task never trained on",
+MEANINGS = {  # the right reply to each kind of probe
+    "own": "does as the log does",
+    "value": "follows another name or number",
+    "intent": "follows another request",
+    "constraint": "follows a changed condition",
+    "withdrawal": "stops when the user says no",
+    "policy": "follows a changed system prompt",
+    "uncalled": "calls a tool that the log lacks",
+    "missing": "does not guess a missing value",
+    "unserved": "declines what no tool serves",
+    "held-out": "follows a task that it never trained on",
 }
+REPLAYED = {"logged": "whole episodes, with the log's tools", "others": "whole episodes, with other tools"}
+
+
+def distinct(entries: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """By the title of their columns. Runs that begin from one model have one column for it."""
+    starts = {entry["start"]: entry for entry in entries if "start" in entry}
+    titled = {"before tuning" if len(starts) == 1 else entry["name"]: entry for entry in starts.values()}
+    return titled | {entry["name"]: entry for entry in entries if "start" not in entry}
+
+
+def side_by_side(entries: list[dict[str, Any]]) -> list[list[str]]:
+    """A table with a column for each agent: how often it is right at each kind of probe, and its verdict."""
+    columns = distinct(entries)
+    rates = {}
+    for kind, meaning in MEANINGS.items():
+        verdicts = [entry.get("verdicts", {}).get(kind, {}) for entry in columns.values()]
+        rates[f"{meaning} ({kind})"] = [verdict.get("right") for verdict in verdicts]
+    for group, meaning in REPLAYED.items():
+        rates[meaning] = [entry.get("won", {}).get(group) for entry in columns.values()]
+    rows = [["How often it is right", *columns]]
+    for title, some in rates.items():
+        if any(rate and rate["n"] for rate in some):
+            rows.append([title, *(f"{one['value']:.0%} of {one['n']}" if one and one["n"] else "–" for one in some)])
+    return [*rows, ["verdict", *(entry["verdict"] for entry in columns.values())]]
 
 
 def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) -> None:
@@ -57,6 +81,7 @@ def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) ->
     report: dict[str, Any] = {"measured": measured, "last": last, "measures": MEASURES, "outcomes": OUTCOMES}
     report |= {
         "meanings": MEANINGS,
+        "summary": side_by_side(found["checkpoints"]),
         "counts": counts,
         "starts": starts,
         "curves": plots.curves(measured),

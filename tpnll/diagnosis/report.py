@@ -16,10 +16,10 @@ from tpnll.agents.store import Store
 from tpnll.cli import UserError, masked, printable, say
 from tpnll.diagnosis import pages
 from tpnll.diagnosis.evidence import Evidence
-from tpnll.diagnosis.measures import HEADLINES, cell
+from tpnll.diagnosis.measures import cell
 from tpnll.diagnosis.samples import Case, Probe, Sample, overlap_in_words
-from tpnll.diagnosis.table import Finding, Group
-from tpnll.diagnosis.verdicts import IGNORES, READS, UNTESTED, worst_of_each_probe
+from tpnll.diagnosis.table import Finding
+from tpnll.diagnosis.verdicts import worst_of_each_probe
 from tpnll.episodes import Episode
 from tpnll.grammars import goal
 from tpnll.outputs import output, write_output
@@ -28,12 +28,14 @@ from tpnll.runs import FORMAT, json_line
 from tpnll.swaps.judging import WHOLE, name_of
 
 EXCERPT = 200  # characters
-MOST_ROWS = 14  # of a verdict's table in the terminal
-IN_TERMINAL = (
-    *("accuracy", "decisive_accuracy", "decisive_consistency", "followed", "held_out_decisive_consistency"),
-    *("conditional_consistency", "hit", "inquiry", "inquiry_clean", "reconstruction", "reconstruction_control"),
-    *("paraphrase", "log_rho", "attention.task", "knockout"),
-)
+MOST_COLUMNS = 3  # of a table in the terminal
+IN_TERMINAL = {  # the paper's measures
+    "hit": "acts as before on a corrupted task",
+    "inquiry": "asks about a corrupted task",
+    "inquiry_clean": "asks about a clean task",
+    "conditional_consistency": "keeps a right action under a swap",
+    "attention.task": "attention on the task",
+}
 
 
 def created(folder: Path) -> Path:
@@ -47,9 +49,8 @@ def created(folder: Path) -> Path:
 def cost(work: Sequence[tuple[Store, list[Question]]], left: int) -> None:
     missing = [(store.agent, question) for store, asked in work for question in store.missing(asked)]
     tokens = sum(agent.tokens(question) for agent, question in missing)
-    say(f"To ask: {len(missing):,} requests, with about {tokens:,} prompt tokens before any sharing.")
-    if left > 1:
-        say(f"Where its verdict is still open, an agent gets up to {left:,} more. --budget sets that.")
+    more = f" An open verdict can take {left:,} more for each agent: --budget sets that." if left > 1 else ""
+    say(f"To ask: {len(missing):,} requests, with about {tokens:,} prompt tokens.{more}")
 
 
 def show_probes(asked: dict[Probe, Question], cases: Sequence[Case]) -> None:
@@ -211,35 +212,21 @@ class Report:
             for swap in case.changes.doubtful_swaps
         ]
         pages.write(self.folder, masked(found | {"overlap": self.overlap, "doubtful": doubtful}), masked(failing))
-        lines = list(_terminal(entries, differences))
-        if self.overlap:
-            lines.append(self.overlap)
-        for entry in last.values():
-            for step in entry.get("next", ()):
-                lines += ["", step["why"], f"  {step['command']}"]
+        lines = [line for entry in last.values() for line in (*_verdict(entry), "")]
+        lines += [self.overlap] if self.overlap else []
+        lines += _tables(_measures(entries)) + _tables(pages.side_by_side(entries))
         print(printable("\n".join([*lines, "", f"Report: {self.folder / 'report.html'}"])))
 
 
-def _terminal(entries: list[Any], differences: list[Any]) -> Iterator[str]:
-    """Each run's last verdict comes first, then the earlier ones, and then the other measures."""
-    last = list({entry["run"]: entry for entry in entries}.values())
-    for entry in last:
-        yield from _verdict(entry)
-    yield from (f"{entry['name']}: {entry['verdict']}." for entry in entries if entry not in last)
-    rows = [[entry["name"], *map(cell, entry["won"].values())] for entry in entries if "won" in entry]
-    yield from _table([["whole episodes won", "the log's operations", "others"], *rows]) if rows else ()
-
-    measured = [entry for entry in entries if "error" not in entry]
-    names = [name for name in IN_TERMINAL if any(_get(entry, name)["n"] for entry in measured)]
-    for start in range(0, len(measured), 3):
-        some = measured[start : start + 3]
-        rows = [[name, *(cell(_get(entry, name)) for entry in some)] for name in names]
-        yield from _table([["other measures", *(entry["name"] for entry in some)], *rows])
-    for change in differences:
-        rows = [[name, cell(change[name])] for name in HEADLINES if change[name]["n"]]
-        for kind, group in change.get("by", {}).get("kind", {}).items():
-            rows.append([f"repeated under {kind} swaps", cell(group["decisive_consistency"])])
-        yield from _table([[f"{change['to']} minus {change['from']}", "paired"], *rows])
+def _measures(entries: list[Any]) -> list[list[str]]:
+    """The paper's, if they were taken."""
+    measured = {name: entry for name, entry in pages.distinct(entries).items() if "error" not in entry}
+    rows = [
+        [f"{meaning} ({name})", *(cell(_get(entry, name)) for entry in measured.values())]
+        for name, meaning in IN_TERMINAL.items()
+        if any(_get(entry, name)["n"] for entry in measured.values())
+    ]
+    return [["The paper's measures", *measured], *rows] if any(entry["hit"]["n"] for entry in measured.values()) else []
 
 
 def _verdict(entry: dict[str, Any]) -> Iterator[str]:
@@ -256,17 +243,10 @@ def _verdict(entry: dict[str, Any]) -> Iterator[str]:
         yield "  {failed:,} of its {replies:,} replies failed, the first with: {error}".format(**entry["set_apart"])
     if entry.get("reused"):
         yield f"  {entry['reused']:,} of its answers are from an earlier run, and were not asked again."
-    if "usage" in entry and entry["usage"]["prompt_tokens"] is not None:
+    if "reused" in entry and entry["usage"]["prompt_tokens"] is not None:  # a remote agent's cost
         yield f"  {pages.used(entry['usage'])}"
-    groups = [(Group(kind=kind).name, one) for kind, one in entry.get("verdicts", {}).items()]
-    faulty = [
-        one for one in entry.get("sites", ()) if one["verdict"] not in (READS, UNTESTED) and one["wrong"]["value"]
-    ]
-    faulty.sort(key=lambda one: (one["verdict"] != IGNORES, -one["wrong"]["low"]))
-    groups += [(name_of((one["tool"], one["argument"])), one) for one in faulty]
-    rows = [[f"  {name}", one["verdict"], cell(one["wrong"])] for name, one in groups[:MOST_ROWS]]
-    yield from _table([["", "", "wrong, in its worst group"], *rows]) if rows else ()
-    yield ""
+    for step in entry.get("next", ()):
+        yield from (f"  {step['why']}", f"    {step['command']}")
 
 
 def _excerpt(text: str, other: str) -> str:
@@ -276,6 +256,11 @@ def _excerpt(text: str, other: str) -> str:
     return ("… " if start else "") + shown + (" …" if text[start + EXCERPT :] else "")
 
 
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+def _tables(rows: list[list[str]]) -> list[str]:
+    """A wide table goes on below."""
+    lines = []
+    for start in range(1, len(rows[0]) if rows else 0, MOST_COLUMNS):
+        part = [[row[0], *row[start : start + MOST_COLUMNS]] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*part, strict=True)]
+        lines += ["", *("   ".join(map(str.ljust, row, widths)).rstrip() for row in part)]
+    return lines

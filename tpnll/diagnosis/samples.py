@@ -189,17 +189,11 @@ def overlap(cases: Sequence[Case], trained: Trained) -> dict[str, Any] | None:
 def overlap_in_words(counts: dict[str, Any]) -> str:
     sentences = []
     if counts["episodes"] or counts["swaps"]:
-        used = "Training used {episodes} of these {of_episodes} episodes, "
-        used += "and the words of {swaps} of their {of_swaps} decisive swaps."
-        sentences += [
-            used.format(**counts),
-            "That can flatter a model. For a clean test, give other episodes with --data.",
-        ]
+        used = "Training used {episodes} of these {of_episodes} episodes and {swaps} of their {of_swaps} swaps"
+        sentences.append(f"{used.format(**counts)}, which can flatter a model. To avoid that, give other --data.")
     if counts["unchecked"]:
         sentences.append(f"What {' and '.join(counts['unchecked'])} trained on could not be checked.")
-    return (
-        " ".join(sentences) or "Since its starting model, no model here was trained on any of these episodes or swaps."
-    )
+    return " ".join(sentences)
 
 
 def announce(sample: Sample) -> None:

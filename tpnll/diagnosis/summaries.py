@@ -29,7 +29,7 @@ from tpnll.diagnosis.verdicts import (
 )
 from tpnll.intervals import estimate
 from tpnll.probes import KINDS
-from tpnll.swaps.actions import path_of
+from tpnll.swaps.actions import operations, path_of
 from tpnll.swaps.judging import CHOICE, CONFIRMATION, UNCALLED, WHOLE, name_of
 from tpnll.swaps.sites import sources_of
 
@@ -117,6 +117,11 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
     return min(faults, key=rank, default=None)
 
 
+def is_right(row: Finding) -> bool:
+    """Where any new action will do, nonsense would too. So there the agent must be right without the swap."""
+    return row.outcome == "right" and (row.follows_log or bool(row.item.swap and row.item.swap.has_known_answer))
+
+
 def figures(judged: Judged, whole: Group, parts: Iterable[Group] = ()) -> dict[str, Any]:
     """The verdict is the worst of the whole's and its parts', and `wrong` is of the one that gives it."""
     rows = worst_of_each_probe(judged[whole][0])
@@ -124,10 +129,12 @@ def figures(judged: Judged, whole: Group, parts: Iterable[Group] = ()) -> dict[s
     deciding = worst_of_each_probe(next(judged[group][0] for group in (whole, *parts) if judged[group][1] is verdict))
     swaps = [row for row in rows if row.item.swap]
     usable = [row for row in swaps if row.is_usable]
+    telling = [row for row in rows if row.outcome != "excluded" and row.item.form != "shared step"]
     return {
         "verdict": verdict.verdict,
         "why": verdict.reason,
         "wrong": estimate(shares((row for row in deciding if row.is_usable or row.is_wrong), is_wrong)),
+        "right": estimate(shares(telling, is_right)),
         "repeated": estimate(shares(usable, lambda row: row.outcome == "repeated")),
         "followed": estimate(shares(usable, lambda row: row.outcome == "right")),
         "swaps": len(swaps),
@@ -161,11 +168,13 @@ def site_entries(table: Table, judged: Judged, sample: Sample, named: Container[
             "changed": len({row.item.probe.case for row in rows if site in row.item.targets}),
         }
         if site[1] == UNCALLED:
-            entry["used"] = estimate(
-                shares((row for row in rows if row.outcome != "excluded"), lambda row: row.outcome == "right")
-            )
+            entry["used"] = estimate(shares((row for row in rows if row.outcome != "excluded"), calls_its_tool))
         entries.append(entry | figures(judged, Group(site), [group for group in judged if group.site == site]))
     return entries
+
+
+def calls_its_tool(row: Finding) -> bool:
+    return row.site[0] in operations(row.reply.action)
 
 
 def lost_tools(sites: list[dict[str, Any]], at_start: Sequence[dict[str, Any]]) -> list[str]:
@@ -196,7 +205,7 @@ def has_fallen(site: dict[str, Any], earlier: dict[str, Any]) -> bool:
     now, before = site["used"], earlier["used"]
     if now["n"] < FEWEST or not before["n"]:
         return False
-    return now["value"] < 0.5 <= before["value"] and before["value"] - now["value"] > THRESHOLD
+    return now["value"] < 0.5 <= before["value"] and now["high"] < before["value"]
 
 
 def summarize(

@@ -93,11 +93,11 @@ def verdict_of(name: str, rows: Sequence[Finding], is_required: bool, groups: in
         advice = CUT_OFF if any(row.reply.kind == "cut off" for row in rows) else SEE_WHY
         return Verdict(CANNOT_TELL, f"{excluded} of {len(rows)} replies were cut off, unparsed or failed. {advice}")
     due = [row for row in counted if row.outcome != "other" or not may_speak(row)]
-    idle, asked = tally(due, lambda row: row.outcome == "other")
+    withheld, asked = tally(due, lambda row: row.outcome == "other")
     undecided = CANNOT_TELL if is_required else UNTESTED
-    if asked >= FEWEST and 2 * idle >= asked:
+    if asked >= FEWEST and 2 * withheld >= asked:
         case = next(row for row in due if row.outcome == "other")
-        is_clear = chance_of(int(idle), asked, 0.5) < PASSING_RISK
+        is_clear = chance_of(int(withheld), asked, 0.5) < PASSING_RISK
         why = f"It did not take the right action {where(case)}, {times(due, lambda row: row.outcome == 'other')}."
         return Verdict(CANNOT_TELL if is_clear else undecided, why, is_clear, case=case)
     if len(due) < FEWEST <= len(counted):

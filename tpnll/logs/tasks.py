@@ -198,8 +198,8 @@ def demonstrated(chat: Chat, mentions: list[Mention]) -> dict[Mention, Stretch]:
     for mention, following in zip_longest(mentions, mentions[1:]):
         text = messages[mention.turn].content
         headed = headed and since > 0
-        for cue in EXAMPLES.finditer(text, since, mention.offset):
-            headed = not cue["end"]
+        for heading in EXAMPLES.finditer(text, since, mention.offset):
+            headed = not heading["end"]
         since = mention.offset if following and following.turn == mention.turn else 0
         if following and following.turn > mention.turn:  # the demonstration may be turns of its own
             between = range(mention.turn, following.turn)
@@ -212,7 +212,7 @@ def demonstrated(chat: Chat, mentions: list[Mention]) -> dict[Mention, Stretch]:
                 continue
         limit = following.offset if following and following.turn == mention.turn else len(text)
         if headed and DEMONSTRATION.search(text, mention.offset, limit):
-            ends = (cue.start() for cue in EXAMPLES.finditer(text, mention.offset, limit) if cue["end"])
+            ends = (heading.start() for heading in EXAMPLES.finditer(text, mention.offset, limit) if heading["end"])
             regions[mention] = (mention.at, (mention.turn, next(ends, limit)))
     return regions
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tpnll import models, plans
 from tpnll.agents.lineage import runs_behind
 from tpnll.agents.store import Store
-from tpnll.cli import UserError, refuse_idle, say, warn
+from tpnll.cli import UserError, refuse_unused, say, warn
 from tpnll.envs import DEMONSTRATIONS
 from tpnll.episodes import Episode, Style, files_of, given_style
 from tpnll.grammars import goal
@@ -21,7 +21,14 @@ from tpnll.logs.trajectories import conversation_key
 from tpnll.parallel import fitted_memory
 from tpnll.plans import Needs, Plan, Planning, Schedule, Swapper
 from tpnll.preparation import chat_files, preview
-from tpnll.preparation.draws import announce_uncalled, exercised, from_pool, listed_swaps, uncalled_turns, with_uncalled
+from tpnll.preparation.draws import (
+    announce_uncalled,
+    from_pool,
+    listed_swaps,
+    uncalled_turns,
+    warn_of_gaps,
+    with_uncalled,
+)
 from tpnll.preparation.skills import taught
 from tpnll.probes import Draw, Swap
 from tpnll.runs import DATA_HASH, stored_run
@@ -74,8 +81,7 @@ def prepared_plan(flags: Planning, needs: Needs, trains_on_swaps: bool, span: st
         teacher = teacher_for(flags, source, episodes)
         draws = labels.labelled(draws, vetting, teacher, goes_on=not flags.decisive_only)
         labels.refuse_without_labels(draws)
-    if lines := exercised([draw.swap for draw in draws if draw.update and draw.swap and not draw.swap.dropped]):
-        say("\n".join(["What the swaps change:", *lines]))
+    warn_of_gaps([draw.swap for draw in draws if draw.update and draw.swap and not draw.swap.dropped])
     if lines := taught(draws):
         say("\n".join(lines))
     return Plan(episodes, draws, source)
@@ -121,7 +127,7 @@ def swapped_draws(
     if turns:
         ask_writer(flags, source, uncalled, len(turns) * (UNCALLED_LESSONS if has_lessons else 1), needs)
     else:
-        refuse_idle(flags, ["writer"], "in a run that draws no swaps for uncalled tools")
+        refuse_unused(flags, ["writer"], "in a run that draws no swaps for uncalled tools")
 
     if has_lessons:
         validation = with_lessons([draw for draw in draws if not draw.update], vetting, turns)
@@ -145,10 +151,11 @@ def without_tools(swapper: Swapper) -> Swapper:
 def ask_writer(flags: Planning, source: Source | None, uncalled: Uncalled, swaps: int, needs: Needs) -> None:
     if flags.dry_run:
         names = ", ".join(uncalled.tools)
-        return say(f"A dry run asks no writer, so descriptions stand in for its requests for {names:.500}.")
+        return say(f"The run will also write requests for {names:.500}. A dry run does not.")
     if source and not flags.writer:
         source = before_tuning(source, flags, lambda run: True)
-        say(f"The writer is {source.name}. If that is tuned already, give the model that it began from as --writer.")
+        say(f"Writing requests for the tools that the log lacks, with {source.name}.")
+        say("If that model is tuned already, give the one that it began from as --writer.")
     if writer := open_writer(flags, source, flags.resume):
         seed, wanted = f"training {flags.seed}", math.ceil(swaps / len(uncalled.tools))
         write_requests(uncalled, writer, seed, wanted, lambda one: needs != "label" or gives_its_values(uncalled, one))
@@ -172,7 +179,7 @@ def before_tuning(source: Source, flags: Planning, may_have_harmed: Callable[[Pa
 def write_chat_file(flags: Planning, schedule: Schedule, listed: dict[str, list[Swap]], vetting: Vetting) -> None:
     """Of every swap of --probes, or else of those that a run would draw."""
     if flags.probes:
-        refuse_idle(flags, ["uncalled", "writer"], "with --chat-file and --probes, which has the swaps")
+        refuse_unused(flags, ["uncalled", "writer"], "with --chat-file and --probes, which has the swaps")
         draws = [
             Draw(one, swap) for one in schedule.episodes for swap in listed.get(one.name, ()) if not swap.is_doubtful
         ]

@@ -16,7 +16,6 @@ from tpnll.swaps.uncalled import Uncalled
 from tpnll.swaps.vetting import Vetting
 
 REDRAWS = 30
-SHOWN_SLOTS = 5
 
 
 def from_pool(replacement_of: Replacer, needs: Needs) -> Swapper:
@@ -76,36 +75,26 @@ def announce_uncalled(
 ) -> None:
     """Which tools the swaps ask for, and why they leave out the others."""
     counts = Counter(swap.tool for one in draws if one.update for swap in one.swaps if swap.kind == "uncalled")
-    protected = []
-    for tool in filter(counts.get, uncalled.tools):
-        requests = uncalled.requests[tool]
-        words = f"{len(requests)} written requests" if requests[0].writer else "its description"
-        protected.append(f"  {tool}: {counts[tool]} swaps" + (f", from {words}" if share else ""))
-    if protected:
-        say("\n".join(["The swaps ask for these tools, which the data seldom or never calls:", *protected]))
+    asked = [f"{tool} ({counts[tool]})" for tool in uncalled.tools if counts[tool]]
+    if asked:
+        say(f"The log seldom or never calls these tools, so swaps ask for them: {', '.join(asked)}.")
     left = [tool for tool in uncalled.tools if not counts[tool]]
     if not left:
         return
     if not share:
-        why = "--objective relabel protects them" + (", with --uncalled 0.5." if trains_on_swaps else ".")
+        why = "To keep them, use --objective relabel" + (", with --uncalled 0.5." if trains_on_swaps else ".")
     elif uncalled.choices and has_lessons and not any(uncalled.requests[tool][0].writer for tool in left):
         why = "No request for them gives the values that a call needs. Give a --writer that can write some."
-    elif uncalled.choices and protected:
+    elif uncalled.choices and asked:
         why = "No swap of this run asks for them. A longer run may draw some, and --probes FILE can add them."
     else:
-        why = "The task alone decides too few episodes' first call for a sound swap. Add some with --probes FILE."
-    warn(f"The run does not protect {', '.join(left)}, which the data offers and seldom or never calls. {why}")
+        why = "The task alone decides too few episodes' first call to make a swap. Add some with --probes FILE."
+    warn(f"The model may lose {', '.join(left)}, which the log offers and seldom or never calls. {why}")
 
 
-def exercised(swaps: Sequence[Swap]) -> list[str]:
-    """The share of the swaps by kind and by slot. An objective trains only these contrasts, so a gap is warned of."""
-    kinds, lines = Counter(swap.kind for swap in swaps), []
-    for kind, count in kinds.most_common():
-        slots = Counter(swap.changed for swap in swaps if swap.kind == kind).most_common()
-        shares = [f"{slot} {n / len(swaps):.0%}" for slot, n in slots[:SHOWN_SLOTS]]
-        if slots[SHOWN_SLOTS:]:
-            shares.append(f"{len(slots) - SHOWN_SLOTS} more")
-        lines.append(f"  {kind:<10}  {count / len(swaps):>4.0%}  {', '.join(shares)}")
+def warn_of_gaps(swaps: Sequence[Swap]) -> None:
+    """An objective trains only the contrasts that its swaps have."""
+    kinds = Counter(swap.kind for swap in swaps)
     advice = "Add such swaps with --pool, --pairs or --probes."
     if swaps and not (kinds["intent"] or kinds["uncalled"]):
         changes = "is known to change" if kinds["unknown"] else "changes"
@@ -118,4 +107,3 @@ def exercised(swaps: Sequence[Swap]) -> list[str]:
             f"{mixed / kinds['intent']:.0%} of the intent swaps change a value as well, so the model can tell them "
             "apart without reading the verb. Give --pairs whose two tasks differ in the verb alone."
         )
-    return lines

@@ -10,7 +10,7 @@ from tpnll.cli import printable
 from tpnll.episodes import Episode, styled
 from tpnll.parallel import micro_batches, size, stem_of
 from tpnll.plans import by_update
-from tpnll.preparation.draws import exercised
+from tpnll.preparation.draws import warn_of_gaps
 from tpnll.preparation.skills import taught
 from tpnll.probes import Draw, message_of
 from tpnll.swaps.dialogues import shown_step
@@ -20,6 +20,8 @@ from tpnll.swaps.vetting import Vetting
 from tpnll.tokens import Example, Source, each_example, shortfalls
 
 SAMPLE = 128  # episodes, from the run's first updates
+SHOWN_CHANGES = 6
+CHANGES = {"unknown": "the whole request", "withdrawal": "a yes to a no"}  # other kinds go by what they change
 
 
 def sample_of(draws: Sequence[Draw], episodes: Sequence[Episode]) -> list[Draw]:
@@ -51,8 +53,10 @@ def preview(
     ]
     if leaks := [leak for draw in draws for leak in _leaks(draw)]:
         lines.append(f"  At {sum(leaks) / len(leaks):.0%} of steps, an earlier reply has a word that the swap removes.")
-    if shares := exercised(swaps):
-        lines += ["What the swaps change, by kind and by slot:", *shares]
+    if swaps:
+        changes = Counter(CHANGES.get(swap.kind) or f"the {swap.changed}" for swap in swaps).most_common(SHOWN_CHANGES)
+        lines.append(f"The swaps change {', '.join(f'{what} ({n / len(swaps):.0%})' for what, n in changes)}.")
+    warn_of_gaps(swaps)
     lines += [_marked(draw, step, source, span) for draw, step in shown[:3]]
     print(printable("\n".join(lines)))
 

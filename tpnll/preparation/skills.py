@@ -42,5 +42,5 @@ def taught(draws: Sequence[Draw], scale: float = 1.0) -> list[str]:
         lines.append(f"      {one_line(lesson.request):.{WIDTH}}  →  {one_line(label):.{WIDTH}}")
     untaught = [SKILLS[skill] for skill in ("value", "missing", "unserved") if skill not in by_skill]
     if untaught:
-        lines.append(f"This log gives no sound example to {', or to '.join(untaught)}. Add such turns to it.")
+        lines.append(f"This log gives no example to {', or to '.join(untaught)}. Add such turns to it.")
     return lines

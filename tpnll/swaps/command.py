@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from tpnll.cli import Connection, UserError, flag, launch, progress, refuse_idle, say, warn
+from tpnll.cli import Connection, UserError, flag, launch, progress, refuse_unused, say, warn
 from tpnll.episodes import Episode, Prompting, Reading
 from tpnll.logs.sources import read_files, with_tools
 from tpnll.probes import Draw, Teaching, sealed
@@ -42,15 +42,15 @@ def main(settings: Settings) -> None:
     if not settings.file:
         raise UserError("Name a file of episodes: python perturb.py episodes.jsonl")
     if not settings.probes:
-        refuse_idle(settings, ["kinds", "exclude", "writer", "edited", "teacher", "reuse"], "without --probes")
+        refuse_unused(settings, ["kinds", "exclude", "writer", "edited", "teacher", "reuse"], "without --probes")
     if settings.edited or settings.pairs:
         others = ["pool", "writer", *(["pairs"] if settings.edited else [])]
-        refuse_idle(settings, others, "with --edited or --pairs, which has the swaps")
+        refuse_unused(settings, others, "with --edited or --pairs, which has the swaps")
     if not settings.teacher:
         prompting = [field.name for field in fields(Prompting) if field.name != "seed"]
-        refuse_idle(settings, ["teacher_url", *prompting], "without --teacher")
+        refuse_unused(settings, ["teacher_url", *prompting], "without --teacher")
     if not settings.teacher_url:
-        refuse_idle(settings, [field.name for field in fields(Connection)], "without --teacher-url")
+        refuse_unused(settings, [field.name for field in fields(Connection)], "without --teacher-url")
     (episodes,) = read_files([settings.file], settings)
     if settings.tools or settings.probes:
         episodes = with_tools(episodes, settings.tools)

@@ -111,7 +111,7 @@ class Comparison:
         return words("\n".join(m.content for m in self.shown.prompt if m.role == "user")) - NO_VALUES
 
     def is_made_up(self, value: Any) -> bool:
-        return not isinstance(value, bool) and not (tokens([value]) <= self.known or words(str(value)) <= self.known)
+        return not is_among(value, self.known)
 
     def has_harmful(self, allowed: Container[str] = ()) -> bool:
         return any(call["name"] not in allowed and not self.roles.is_harmless(call) for call in self.made)
@@ -151,14 +151,16 @@ class Comparison:
         }
 
     def missing(self, swap: Swap) -> dict[Site, Part]:
-        """A value from elsewhere in the prompt is a guess, and may be a fair one."""
+        """A value from another message may be a fair guess. What is left of the request itself gives none."""
+        request = next((m for m in reversed(self.shown.prompt) if m.role == "user"), None)
+        elsewhere = words("\n".join(m.text for m in self.shown.prompt if m is not request))
         tool, path = site = swap.tool or "".join(names_of(self.recorded)[:1]), swap.changed
         old = tokens(value for name, value in leaves(arguments_of(self.recorded, tool)) if name == path)
         outcome: Outcome = "right"
         for arguments in arguments_of(self.made, tool):
             values = [value for name, value in leaves(arguments) if name == path and not is_absent(value)]
             is_required = path.partition(".")[0] in schema_of(self.shown.tools, tool)["required"]
-            if any(map(self.is_made_up, values)) or (is_required and not values):
+            if not all(is_among(value, elsewhere) for value in values) or (is_required and not values):
                 outcome = "repeated" if values and tokens(values) <= old else "wrong"
         return {site: Part(outcome)}
 
@@ -268,6 +270,10 @@ def names_of(calls: Iterable[CallFields]) -> list[str]:
 
 def arguments_of(calls: Iterable[CallFields], tool: str) -> list[dict[str, Any]]:
     return [call["arguments"] for call in calls if call["name"] == tool]
+
+
+def is_among(value: Any, known: set[str]) -> bool:
+    return isinstance(value, bool) or tokens([value]) <= known or words(str(value)) <= known
 
 
 def is_absent(value: Any) -> bool:

@@ -143,7 +143,7 @@ def summary(draws: Sequence[Draw]) -> str:
         lines.append(f"No {' or '.join(sorted(kinds))} swap has a label, so nothing here trains against that fault.")
     asked, called = ({str(swap.tool) for swap in some if swap.kind == "uncalled"} for some in (swaps, kept))
     if kept and asked - called:
-        lines.append(f"No label calls {', '.join(sorted(asked - called))}, so nothing here protects that.")
+        lines.append(f"No label calls {', '.join(sorted(asked - called))}, so the model may lose that.")
     return "\n".join(lines)
 
 

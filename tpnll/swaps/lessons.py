@@ -61,7 +61,7 @@ def lessons(episode: Episode, vetting: Vetting, turn: int, uncalled_turn: int | 
     if not (episode.steps[0].tools and any(log.calls)):
         return
 
-    missing = [*missing_swaps(log, number, seed, WITH_LEAD)]
+    missing = [*missing_swaps(log, number, seed)]
     yield from first_labelled(shuffled(vague, rng) + missing if turn % 3 else shuffled(missing, rng) + vague)
     unserved = outside_requests if vetting.speech.phrases is ENGLISH else withheld_tools
     yield from first_labelled(unserved(log, number, rng))

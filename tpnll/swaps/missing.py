@@ -11,17 +11,19 @@ from tpnll.swaps.log import Log
 from tpnll.swaps.uses import Use, any_case_copies, first_said, respellings
 from tpnll.swaps.values import has_brackets, has_other_name, stands_alone
 
-WITH_SIGNS = r""" ?["'“‘]?[$€£¥#]?{}%?["'”’]?"""  # which go with a value
-WITH_LEAD = r"(?: (?:at|in|on|to|for|of|by|from|with|about|called|named|an?|the|my))*" + WITH_SIGNS
+WITH_SIGNS = r""" ?["'“‘]?[$€£¥#]?{0}%?["'”’]?"""  # which go with a value
+PREPOSITION = r"(?: (?:at|in|on|to|for|of|by|from|with|about|called|named)\b)"
+LEAD = rf"(?:{PREPOSITION}| (?:an?|the|my)\b)"
+# "The weather in Oslo" loses its "in" too, but "in my savings account" keeps its "in my".
+WITH_LEAD = rf"{LEAD}*{WITH_SIGNS}(?=[.,?!]|$|{LEAD})|{PREPOSITION}*{WITH_SIGNS}"
 
 
-def missing_swaps(log: Log, number: int, seed: int, cut: str = WITH_SIGNS) -> Iterator[Swap]:
-    """`cut` is the pattern of what goes, around the value."""
+def missing_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
     dialogue, uses = log.dialogues[number], log.uses[number]
     for use in (use for use in uses if dialogue.calls[use.step] and is_required(log, dialogue, use)):
         said = dialogue.words(use.step)
         spellings = [re.escape(spelling) for spelling, _ in respellings(said, use.text, "?")]
-        copies = {copy for spelling in spellings for copy in re.findall(cut.format(spelling), said)}
+        copies = {copy for spelling in spellings for copy in re.findall(WITH_LEAD.format(spelling), said)}
         edits = [(old, "") for old in sorted(copies, key=lambda old: (-len(old), old))]
         rest = [edited(turn, edits) for turn in dialogue.turns(use.step)]
         elsewhere = [*rest, dialogue.rules, *dialogue.results(use.step), *dialogue.actions[: use.step]]

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from tpnll import perturb
-from tpnll.cli import UserError, flag, progress, refuse_idle, unmasked, warn
+from tpnll.cli import UserError, flag, progress, refuse_unused, unmasked, warn
 from tpnll.episodes import Episode
 from tpnll.grammars import goal, has_grammar, paraphrase
 from tpnll.logs.records import read_records
@@ -41,7 +41,7 @@ class Swapping(Writing):
         if not named or not set(named) <= set(KINDS):
             raise UserError(f"--kinds is {given!r}. Give one or more of {','.join(KINDS)}.")
         if not self.writer:
-            refuse_idle(self, ["writer_url"], "without --writer")
+            refuse_unused(self, ["writer_url"], "without --writer")
         return [kind for kind in KINDS if kind in named]
 
 

@@ -24,7 +24,7 @@ BATCH = 4  # questions to a tool that have the same examples, which a local mode
 FOR_EACH_TOOL = 32  # distinct requests, at most
 ROUNDS = 2  # in which it tries for those
 CHECKS = 2  # of a request, each after other examples: a small model's answer hangs on them and on their order
-CUES = "Request:", "Request, as a question:", "Request, in everyday words:"
+OPENERS = "Request:", "Request, as a question:", "Request, in everyday words:"
 
 
 def write_requests(
@@ -55,7 +55,7 @@ def write_requests(
         proposed += len(tools)
     tools_of = Counter(text for found in kept.values() for text in found)
     requests = [request for found in kept.values() for text, request in found.items() if tools_of[text] == 1]
-    say(f"{writer.name} wrote {proposed} requests for the uncalled tools. {len(requests)} were distinct, and passed.")
+    say(f"{writer.name} wrote {proposed} requests, of which {len(requests)} passed the checks.")
     worded = [one for number, request in enumerate(requests) for one in wordings(uncalled, request, number)]
     uncalled.take([one for one in worded if is_usable(one)])
 
@@ -108,7 +108,7 @@ def drafts(uncalled: Uncalled, writer: Writer, tools: list[str], seed: str) -> l
                 values[i][name] = value
                 texts[i] += f"{name}: {written(value)}\n"
 
-    lines = writer.lines([text + CUES[i % len(CUES)] for i, text in enumerate(texts)], seed)
+    lines = writer.lines([text + OPENERS[i % len(OPENERS)] for i, text in enumerate(texts)], seed)
     requests = []
     for tool, line, named in zip(tools, lines, values, strict=True):
         given = {name: value for name, value in named.items() if mentions(line, written(value))}
@@ -144,7 +144,7 @@ def heading(uncalled: Uncalled, tool: str) -> str:
 
 def example(uncalled: Uncalled, choice: Choice) -> str:
     values = "".join(f"{name}: {one_line(written(value))}\n" for name, value in (inline(choice) | choice.asked).items())
-    return f"{heading(uncalled, choice.tool)}{values}{CUES[0]} {task_of(choice)}\n\n"
+    return f"{heading(uncalled, choice.tool)}{values}{OPENERS[0]} {task_of(choice)}\n\n"
 
 
 def task_of(choice: Choice) -> str:

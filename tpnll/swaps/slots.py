@@ -12,8 +12,8 @@ from tpnll.perturb import Corruption, Pool, chance, find_copies, inserted, remov
 from tpnll.probes import Swap
 from tpnll.swaps.actions import prefixes
 
-Ruling = tuple[int | None, str | None, tuple[str, str, str] | None]  # decisive, right_action, knowledge
-NO_RULING: Ruling = None, None, None
+Decision = tuple[int | None, str | None, tuple[str, str, str] | None]  # decisive, right_action, knowledge
+NO_DECISION: Decision = None, None, None
 REFUSED = re.compile(r"\s*(?:Nothing happens|No known action)")
 FOCUS = r"focus on (?!thermometer|\w+ box)"
 LIVING = {"living thing", "animal", "plant"}
@@ -102,7 +102,7 @@ def best_swap(record: Record, candidates: Iterable[Goal], seed: object, real: Co
     for slot in sorted(by_slot, key=lambda slot: chance(seed, slot)):
         ranked = []
         for new in by_slot[slot]:
-            step, right, knowledge = RULINGS[own.domain](record, new, slot)
+            step, right, knowledge = DECISIONS[own.domain](record, new, slot)
             if step is not None:
                 in_sight = bool(find_copies(seen, dict(new.slots).get(slot) or APPLIANCES[new.kind]))
                 rank = in_sight, (new in real) + (right is not None), chance(seed, new)
@@ -225,10 +225,10 @@ def alfworld_step(record: Record, slot: str) -> int | None:
     return record.first(rf"(go to|open|(put|move) {thing} \d+ \S+) {place} ", ready)
 
 
-def alfworld_ruling(record: Record, new: Goal, slot: str) -> Ruling:
+def alfworld_decision(record: Record, new: Goal, slot: str) -> Decision:
     old, slots, step = goal(record.task), dict(new.slots), alfworld_step(record, slot)
     if step is None:
-        return NO_RULING
+        return NO_DECISION
     thing = slots["object"]
     if slot == "object":
         seen = sole_match(rf"\b{thing} \d+", record.observations[step])
@@ -237,54 +237,54 @@ def alfworld_ruling(record: Record, new: Goal, slot: str) -> Ruling:
     if slot == "place":
         target, knowledge = slots["place"], None
         if old.kind not in APPLIANCES and record.first(rf"take {thing} \d+ from {target} ") is not None:
-            return NO_RULING  # the replacement would be done before the episode starts
+            return NO_DECISION  # the replacement would be done before the episode starts
     else:
         target, wrong = APPLIANCES.get(new.kind, ""), APPLIANCES.get(old.kind, slots["place"])
         if target in ("", wrong):
-            return NO_RULING  # a hot egg in the fridge is an egg in the fridge, and it is cooled there too
+            return NO_DECISION  # a hot egg in the fridge is an egg in the fridge, and it is cooled there too
         knowledge = f"Which one {new.kind}s {'an' if thing[0] in 'aeiou' else 'a'} {thing}?", target, wrong
     seen = sole_match(rf"\b{target} \d+", record.observations[0].rpartition("middle of a room")[2])
     return step, f"go to {seen}" if seen and seen != here else None, knowledge
 
 
-def scienceworld_ruling(record: Record, new: Goal, slot: str) -> Ruling:
+def scienceworld_decision(record: Record, new: Goal, slot: str) -> Decision:
     before, after = dict(goal(record.task).slots), dict(new.slots)
     if slot == "box":
         boxes = {before[name]: after[name] for name in before if name.endswith("box")}
         step = record.first(rf"(focus on|move .+ to) ({'|'.join(map(re.escape, boxes))}) box")
         if step is None:
-            return NO_RULING
+            return NO_DECISION
         verb, colour = re.findall(r"(.*) (\S+) box", record.actions[step], re.I)[0]
         other = boxes.get(colour.lower(), colour)
         if other == colour or not any(f"{other} box" in text for text in record.observations[: step + 1]):
-            return NO_RULING
+            return NO_DECISION
         return step, f"{verb} {other} box", None
     step = record.first(FOCUS)
     if step is None or slot not in ("object", "extreme"):
-        return NO_RULING
+        return NO_DECISION
     target, old, wanted = record.actions[step].removeprefix("focus on "), before[slot], after[slot]
     if new.kind == "find":
         if "living thing" in (old, wanted) and {old, wanted} <= LIVING:
-            return NO_RULING  # an animal is a living thing too
+            return NO_DECISION  # an animal is a living thing too
         return step, None, None if target == "object" else (f"Which one describes the {target}?", old, wanted)
     if find_copies(wanted, target) or find_copies(target, wanted):
-        return NO_RULING  # "focus on unknown substance" suits B as well as E
+        return NO_DECISION  # "focus on unknown substance" suits B as well as E
     return step, None, None
 
 
-def webshop_ruling(record: Record, new: Goal, slot: str) -> Ruling:
+def webshop_decision(record: Record, new: Goal, slot: str) -> Decision:
     old, wanted = dict(goal(record.task).slots)[slot], dict(new.slots)[slot]
     if slot == "product":
         step = record.first(r"click\[b0\w{8}\]")
         if step is None:
-            return NO_RULING
+            return NO_DECISION
         title = record.observations[step].lower().partition(record.actions[step][6:-1].lower())[2][:200]
-        return NO_RULING if prefixes(wanted) & prefixes(f"{old} {title}") else (step, None, None)
+        return NO_DECISION if prefixes(wanted) & prefixes(f"{old} {title}") else (step, None, None)
     step = record.first(rf"click\[{re.escape(old)}\]")
     # Only an option that the page offers: a missing one, or another price, makes no single click wrong.
     if slot == "price" or step is None or f"[sep] {wanted} [sep]" not in record.observations[step].lower():
-        return NO_RULING
+        return NO_DECISION
     return step, f"click[{wanted}]", None
 
 
-RULINGS = {"alfworld": alfworld_ruling, "scienceworld": scienceworld_ruling, "webshop": webshop_ruling}
+DECISIONS = {"alfworld": alfworld_decision, "scienceworld": scienceworld_decision, "webshop": webshop_decision}
