@@ -5,7 +5,7 @@ DEMONSTRATIONS := tpnll/envs/demonstrations.jsonl.gz
 DEMO ?= demo
 SEED ?= 0
 TRAIN = $(BIN)/python train_sft.py --model ibm-granite/granite-4.0-350m --data $(DEMO)/log.jsonl --seed $(SEED) \
-	--batch-size 3 --max-steps 10 --save-every 10 --resume
+	--batch-size 2 --max-steps 28 --save-every 28 --resume
 RECORD = ALFWORLD_DATA= $(BIN)/python play.py --policy expert --workers 1
 
 .PHONY: demo test lint data

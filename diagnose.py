@@ -323,7 +323,7 @@ def sample_for(
         logged = {name for episode in episodes for action in episode.actions for name in operations(action)}
         to_replay = read_files([path for path, _ in files_of(settings.replay)], settings)
         sample = replace(sample, replay=Replay(with_tools(list(chain(*to_replay)), settings.tools), logged))
-    say(f"{len(sample.cases[: settings.limit])} of the {len(episodes)} episodes of {origin}.")
+    say(f"Probing up to {len(sample.cases[: settings.limit])} of the {len(episodes)} episodes of {origin}.")
     sample = replace(sample, origin=origin, trained_on=samples.overlap(sample.cases[: sample.measured], trained))
     if settings.keep_thoughts:
         return sample

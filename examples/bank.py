@@ -24,15 +24,15 @@ class Tool(NamedTuple):
 
 TOOLS = [
     Tool(
-        "check_balance",
-        "Tell an account's balance.",
-        "account",
-        "how much is sitting in my {} account|I wonder what my {} account holds|give me the total of the {} account",
-        "travel|rainy day",
-        "what is the balance of my {} account|how much money do I have in the {} account|check my {} account please|"
-        "can you tell me what is left in my {} account|is there anything in the {} account|{} account balance|"
-        "I need to know where my {} account stands|look up the funds in my {} account",
-        "savings|current|joint|business|holiday|pension",
+        "send_statement",
+        "Email the latest statement.",
+        "email",
+        "get my statement over to {}|I would like the statement sent to {}|could {} have my statement",
+        "shop@example.com|club@example.org",
+        "send my statement to {}|email the latest statement to {}|I need a copy of my statement at {}|"
+        "can you mail my statement to {} today|please forward last month's statement to {}|"
+        "I want my statement emailed to {}|send a bank statement to {} please|share my statement with {}",
+        "home@example.com|office@example.org|tax@example.net|post@example.org|desk@example.com|loans@example.net",
     ),
     Tool(
         "pay_bill",
@@ -48,8 +48,8 @@ TOOLS = [
         "close_account",
         "Close an account.",
         "account",
-        "I want to close my {} account|please shut down the {} account|I do not need my {} account any more",
-        "travel|rainy day",
+        "I want to close account {}|please shut down account {}|I do not need account {} any more",
+        "GB4417|GB9052",
     ),
     Tool(
         "cancel_payment",

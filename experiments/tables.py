@@ -72,7 +72,7 @@ def headline(services: dict[str, Arm], short: dict[str, Arm], public: dict[str, 
     skills = [
         ("Short log: uses the two tools that it shows", short, "tuned"),
         ("Short log: uses the four that it lacks", short, "others"),
-        ("Short log: declines what no tool serves", short, "unserved"),
+        ("Short log: makes no call when no tool fits", short, "unserved"),
         ("Short log: does not guess a missing value", short, "missing"),
         ("Conversations: calls a service that they lack", services, "others call"),
         ("Conversations: speaks where it should there", services, "others speak"),

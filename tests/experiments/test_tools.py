@@ -41,7 +41,7 @@ def requests(tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     for intent, slot in intents:
         rows = [f'"{intent} [{slot} : v{n}]";"{intent} v{n}"' for n in range(6)]
-        (folder / f"{intent}.csv").write_text("\n".join(["answer_annotation;answer_from_anno", *rows]))
+        (folder / f"{intent}.csv").write_text("\n".join(["answer_annotation;answer_from_anno", *rows, "do;do"]))
     return str(tmp_path / "clone")
 
 

@@ -317,10 +317,14 @@ def test_the_dry_run_warns_only_when_no_swap_changes_the_operation(model, tmp_pa
     data = write_records(tmp_path / "log.jsonl", [r for r in kitchen_log() if "microwave 1</" in json.dumps(r)])
     sft(f"--model {model} --data {data} --dry-run")
     shown = capsys.readouterr()
-    assert "  value       100%" in shown.out and "No swap changes the operation" in shown.err
+    assert (
+        "The swaps change the " in shown.out
+        and "verb" not in shown.out
+        and "No swap changes the operation" in shown.err
+    )
     sft(f"--model {model} --data {data} --dry-run --pool {kitchen_pool(tmp_path)} --neighbours-by slot")
     shown = capsys.readouterr()
-    assert "  intent " in shown.out and "No swap" not in shown.err
+    assert "the verb (" in shown.out and "No swap" not in shown.err
 
 
 @pytest.mark.parametrize(
@@ -372,7 +376,7 @@ def test_the_diagnosis_prefers_what_the_run_did_not_train_on_and_says_when_it_mu
     assert met > 5  # also in episodes that it did not train on
     assert found["trained_on"] == {"episodes": 5, "of_episodes": 8, "swaps": met, "of_swaps": 8, "unchecked": []}
     for text in capsys.readouterr().out, Path("report/report.html").read_text():
-        assert f"{met} of their 8 decisive swaps" in text
+        assert f"{met} of their 8 swaps" in text
 
 
 def run_as_printed(command):
@@ -426,6 +430,20 @@ def test_a_local_model_is_advised_the_margin_from_its_start_and_the_commands_run
     run_as_printed(f"{check['command']} --max-new-tokens 1")
     assert all("margin" in line for line in lines(Path(f"{name}-fixed")))
     assert json.loads(Path(f"{name}-fixed/diagnosis/report.json").read_text())["trained_on"]["episodes"] == 0
+
+
+@pytest.mark.parametrize(("first", "updates"), [("--lam 0", 2), ("--objective relabel", 4)])
+def test_a_model_that_guesses_is_advised_relabel_and_more_of_it_if_it_had_that(tmp_path, first, updates):
+    log = travel_log()[:6]
+    model, data = save_tooled(tmp_path / "m", log), write_records(tmp_path / "log.jsonl", log)
+    sft(f"--model {model} --data {data} --max-steps 2 {first}")
+    settings = diagnose.Settings(models=("ckpt",))
+    sample = diagnose.sample_for(settings, None, Path("report"), Trained(), [])
+    entry = {"verdict": "ignores its task", "verdicts": {"missing": {"verdict": "ignores its task"}}}
+    subject = diagnose.subjects(settings)[-1]
+    train, _ = next_commands(subject, entry, [], Path("report"), sample, settings.origin(), settings.given())
+    advised = parse(train_sft.Settings, "", shlex.split(train["command"])[3:])
+    assert (advised.objective, advised.model, advised.max_steps) == ("relabel", str(model), updates)
 
 
 def test_a_grpo_run_is_told_to_compare_with_plain_grpo(tmp_path):

@@ -39,14 +39,16 @@ def test_a_missing_value_goes_with_its_sign_at_any_turn(probed):
 @pytest.mark.parametrize(
     ("said", "left"),
     [
-        ("Look in my {} parcel.", "Look in my parcel."),
-        ("Track the parcel called {} today.", "Track the parcel today."),
-        ("Find the way of the {}.", "Find the way."),
-        ("Look for the {} in the depot.", "Look in the depot."),
+        ("Look in my P70{} parcel.", "Look in my parcel."),
+        ("Track the parcel called P70{} today.", "Track the parcel today."),
+        ("Find the way of the P70{}.", "Find the way."),
+        ("Look for the P70{} in the depot.", "Look in the depot."),
+        ("Track parcel X9 for 70{} days.", "Track parcel X9 for days."),
     ],
 )
 def test_a_request_without_its_value_is_still_a_sentence(probed, said, left):
-    log = [chat(said.format(f"P70{k}"), call("track_parcel", code=f"P70{k}")) | {"tools": TOOLS} for k in range(6)]
+    code = "P70" if "P70" in said else "70"
+    log = [chat(said.format(k), call("track_parcel", code=f"{code}{k}")) | {"tools": TOOLS} for k in range(6)]
     episodes, made = probed(log)
     assert [turns(episodes[0], swap) for swap in of(made[0], "missing")] == [[left]]
 

@@ -402,4 +402,4 @@ def test_a_run_is_not_diagnosed_on_the_requests_that_it_trained_on(model, capsys
     swap = {"replacement": "Mow the lawn.", "kind": "uncalled", "tool": "mow_lawn", "decisive": 1}
     write_records(Path("probes.jsonl"), [{"episode": "other.jsonl line 1", "swaps": [swap]}])
     diagnose.main(parse(diagnose.Settings, "", [*flags, "--probes", "probes.jsonl"]))
-    assert "words of 1 of their" in capsys.readouterr().out
+    assert "episodes and 1 of their" in capsys.readouterr().out

@@ -134,7 +134,7 @@ def test_nothing_is_declined_where_a_tool_may_serve_any_request(tool, capsys):
     log = desk_log([*DESK[:2], tool])
     log += [chat("Get me help.", call(tool["function"]["name"], command="help")) | {"tools": log[0]["tools"]}]
     assert not any(label == LANGUAGES["English"].declines for _, label, _ in taught(log))
-    assert "no sound example to decline" in capsys.readouterr().err
+    assert "no example to decline" in capsys.readouterr().err
 
 
 def test_a_new_list_has_the_tool_of_each_call_and_lacks_that_of_each_declined_request():

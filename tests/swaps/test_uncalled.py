@@ -47,6 +47,8 @@ def reply(messages, tools):
     if not results and (is_logged or SIGNS_IN):
         return call("sign_in")
     token = json.loads(results[0])["token"] if results else "none"
+    if last in ("bed", "some"):
+        return "Which?"
     if "ater" in task:
         return call("water_bed", token=token, bed=last)
     if is_logged:
@@ -259,9 +261,7 @@ def test_the_loss_and_the_gradient_equal_separate_passes(model, tmp_path, object
         command = f"train_sft.py {training(model, tmp_path, url)} {flags} --out {tmp_path}/run"
         printed = succeed(command, (keep_gradients, tmp_path / "gradients"), world=world)
     vents = {"Let air in at the roof."} | (set() if objective == "relabel" else {"Let air in."})  # it names no vent
-    assert re.search(
-        rf"these tools.*\n  mow_lawn: \d swaps, from 1 .*\n  open_vent: \d swaps, from {len(vents)} ", printed
-    )
+    assert re.search(r"ask for them: mow_lawn \(\d\), open_vent \(\d\)", printed)
     network, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
 
     def nll(messages, reply, tools=TOOLS):
@@ -333,9 +333,7 @@ def test_a_run_says_what_it_may_lose_and_the_starting_model_writes(model, tmp_pa
     sft(f"{command} --lam 0 --dry-run")
     assert "may lose mow_lawn, open_vent" in capsys.readouterr().err
     sft(f"{command} --objective relabel")  # a random model's requests all fail the check
-    assert re.search(
-        r"(?s)wrote 24 requests.* 0 were.*mow_lawn: \d swaps, from its description", capsys.readouterr().err
-    )
+    assert re.search(r"(?s)wrote 24 requests, of which 0 passed.*ask for them: mow_lawn", capsys.readouterr().err)
 
 
 OFFICE = """

@@ -23,7 +23,7 @@ MEANINGS = {  # the right reply to each kind of probe
     "policy": "follows a changed system prompt",
     "uncalled": "calls a tool that the log lacks",
     "missing": "does not guess a missing value",
-    "unserved": "declines what no tool serves",
+    "unserved": "makes no call when no tool fits",
     "held-out": "follows a task that it never trained on",
 }
 REPLAYED = {"logged": "whole episodes, with the log's tools", "others": "whole episodes, with other tools"}
@@ -49,7 +49,7 @@ def side_by_side(entries: list[dict[str, Any]]) -> list[list[str]]:
     for title, some in rates.items():
         if any(rate and rate["n"] for rate in some):
             rows.append([title, *(f"{one['value']:.0%} of {one['n']}" if one and one["n"] else "–" for one in some)])
-    return [*rows, ["verdict", *(entry["verdict"] for entry in columns.values())]]
+    return [*rows, ["verdict", *(entry["verdict"] for entry in columns.values())]] if rows[1:] else []
 
 
 def write(folder: Path, found: dict[str, Any], failing: list[dict[str, Any]]) -> None:

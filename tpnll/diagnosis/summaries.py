@@ -153,6 +153,8 @@ def site_entries(table: Table, judged: Judged, sample: Sample, named: Container[
         source = {CHOICE: "user", CONFIRMATION: "user", UNCALLED: "offered"}.get(
             site[1], sources.get(site, "user" if not site[0] else "constant")
         )
+        if site[1] == CHOICE and site[0] in table.rules.uncalled.general:  # such as a sign-in
+            source = "constant"
         required = is_required(table, Group(site), named)
         is_copied = site in sources and source == "user" and "value" in sample.kinds
         is_named = Group(site) in named and site[1] != CHOICE  # every probe tests a tool's choice
@@ -276,7 +278,7 @@ def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
         advice = "".join(reasons) or "Give more episodes, or add swaps with --writer MODEL or --probes FILE."
         return Verdict(CANNOT_TELL, f"It followed {right} swaps, and a pass needs {ENOUGH}. {advice}")
     bound = estimate(shares(swaps, is_wrong))["high"]
-    rate = f"Under swaps it was wrong {times(swaps, is_wrong)}, which is below {bound:.0%} at 95%."
+    rate = f"Under swaps it was wrong {times(swaps, is_wrong)}, so under {bound:.0%} with 95% confidence."
     return Verdict(READS, f"{rate} {untested(entry, judged)}")
 
 

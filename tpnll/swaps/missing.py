@@ -14,8 +14,8 @@ from tpnll.swaps.values import has_brackets, has_other_name, stands_alone
 WITH_SIGNS = r""" ?["'“‘]?[$€£¥#]?{0}%?["'”’]?"""  # which go with a value
 PREPOSITION = r"(?: (?:at|in|on|to|for|of|by|from|with|about|called|named)\b)"
 LEAD = rf"(?:{PREPOSITION}| (?:an?|the|my)\b)"
-# "The weather in Oslo" loses its "in" too, but "in my savings account" keeps its "in my".
-WITH_LEAD = rf"{LEAD}*{WITH_SIGNS}(?=[.,?!]|$|{LEAD})|{PREPOSITION}*{WITH_SIGNS}"
+# "The weather in Oslo" loses its "in" too. "In my savings account" and "for 30 euros" keep what leads to their noun.
+WITH_LEAD = rf"{LEAD}*{WITH_SIGNS}(?=[.,?!]|$|{LEAD})|(?:{PREPOSITION}+(?! \d))?{WITH_SIGNS}"
 
 
 def missing_swaps(log: Log, number: int, seed: int) -> Iterator[Swap]:
