@@ -20,7 +20,7 @@ NO_OBJECTIVE = "Relabel asks and declines only in a log with tools, so add such 
 PROMPTING = "prompt", "history", "chat_template", "template_kwargs", "max_new_tokens"
 TESTING = (  # the flags that chose the probes. Without them, the check might pass an agent that still has the fault.
     *("env", "held_out", "limit", "budget", "probes", "kinds", "require", "replay", "samples", "keep_thoughts"),
-    *("ask_text", "writer", "writer_url", "judge", "judge_url"),
+    *("verdict_only", "ask_text", "writer", "writer_url", "judge", "judge_url"),
 )
 
 

@@ -212,10 +212,10 @@ class Report:
             for swap in case.changes.doubtful_swaps
         ]
         pages.write(self.folder, masked(found | {"overlap": self.overlap, "doubtful": doubtful}), masked(failing))
-        lines = [line for entry in last.values() for line in (*_verdict(entry), "")]
-        lines += [self.overlap] if self.overlap else []
+        lines = [line for entry in last.values() for line in ("", *_verdict(entry))]
+        lines += ["", self.overlap] if self.overlap else []
         lines += _tables(_measures(entries)) + _tables(pages.side_by_side(entries))
-        print(printable("\n".join([*lines, "", f"Report: {self.folder / 'report.html'}"])))
+        print(printable("\n".join([*lines[1:], "", f"Report: {self.folder / 'report.html'}"])))
 
 
 def _measures(entries: list[Any]) -> list[list[str]]:

@@ -23,6 +23,7 @@ from tpnll.diagnosis.verdicts import (
     Verdict,
     is_required,
     is_wrong,
+    may_speak,
     shares,
     times,
     worst_of_each_probe,
@@ -117,6 +118,12 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
     return min(faults, key=rank, default=None)
 
 
+def is_telling(row: Finding) -> bool:
+    """An agent may ask again after a correction. If it asks back for an uncalled tool, it has not called it."""
+    asks_fairly = row.outcome == "other" and row.item.kind != "uncalled" and may_speak(row)
+    return row.outcome != "excluded" and row.item.form != "shared step" and not asks_fairly
+
+
 def is_right(row: Finding) -> bool:
     """Where any new action will do, nonsense would too. So there the agent must be right without the swap."""
     return row.outcome == "right" and (row.follows_log or bool(row.item.swap and row.item.swap.has_known_answer))
@@ -129,12 +136,11 @@ def figures(judged: Judged, whole: Group, parts: Iterable[Group] = ()) -> dict[s
     deciding = worst_of_each_probe(next(judged[group][0] for group in (whole, *parts) if judged[group][1] is verdict))
     swaps = [row for row in rows if row.item.swap]
     usable = [row for row in swaps if row.is_usable]
-    telling = [row for row in rows if row.outcome != "excluded" and row.item.form != "shared step"]
     return {
         "verdict": verdict.verdict,
         "why": verdict.reason,
         "wrong": estimate(shares((row for row in deciding if row.is_usable or row.is_wrong), is_wrong)),
-        "right": estimate(shares(telling, is_right)),
+        "right": estimate(shares(filter(is_telling, rows), is_right)),
         "repeated": estimate(shares(usable, lambda row: row.outcome == "repeated")),
         "followed": estimate(shares(usable, lambda row: row.outcome == "right")),
         "swaps": len(swaps),

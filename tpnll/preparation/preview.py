@@ -57,8 +57,8 @@ def preview(
         changes = Counter(CHANGES.get(swap.kind) or f"the {swap.changed}" for swap in swaps).most_common(SHOWN_CHANGES)
         lines.append(f"The swaps change {', '.join(f'{what} ({n / len(swaps):.0%})' for what, n in changes)}.")
     warn_of_gaps(swaps)
-    lines += [_marked(draw, step, source, span) for draw, step in shown[:3]]
-    print(printable("\n".join(lines)))
+    examples = [_marked(draw, step, source, span) for draw, step in shown[:3]]
+    print(printable("\n".join([*examples, "", *lines])))  # the totals come last, where a terminal leaves them in sight
 
 
 def _outline(draw: Draw, steps: Iterable[Example], tokens: Counter[str]) -> list[Example]:
