@@ -445,7 +445,9 @@ def diagnose(
                         rows = findings(table, asked, evidence)
                         judged = verdicts.verdicts_of(table, rows, named, to_ask_more)
                 if verdicts.accuses(judged):
-                    judged = verdicts.verdicts_of(table, rows, named, "The diagnosis stopped at another fault.")
+                    judged = verdicts.verdicts_of(
+                        table, rows, named, "No more were asked, as another fault settled the verdict."
+                    )
                 if sample.replay:
                     entry["won"] = sample.replay.won(store, judge)
                 store.agent.close()

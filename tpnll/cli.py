@@ -250,12 +250,12 @@ def progress(items: Iterable[T], what: str, total: int, lines: bool = True) -> I
     if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
         yield from tqdm(items, what, total, leave=False)
         return
-    last = time.monotonic()
+    last = began = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
         if lines and time.monotonic() - last > 30:
             last = time.monotonic()
-            say(f"{what}: {done}/{total}")
+            say(f"{what}: {done}/{total}, about {(last - began) * (total - done) / done:.0f} s left")
 
 
 def cache_folder() -> Path:

@@ -6,11 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import hosts
 from support.agents import small
-from support.chats import chat
+from support.chats import chat, schema
 from support.gates import CANNOT_TELL, GOOD, HASTY, IGNORES, READS, SUPPORT, agent_file, diagnosed, gated
 from support.scripted import TOOLS, call, endpoint, kitchen_log, obeys, replays, travel_log
 from support.tiny import write_records
@@ -98,6 +99,36 @@ def test_agents_stand_side_by_side_with_how_often_each_is_right(tmp_path, capsys
     rows = {row[0]: row[1:] for row in (re.split(r" {2,}", line) for line in capsys.readouterr().out.splitlines())}
     assert rows["How often it is right"] == [GOOD, HASTY] and rows["verdict"] == [READS, IGNORES]
     assert [cell.split()[0] for cell in rows["stops when the user says no (withdrawal)"]] == ["100%", "0%"]
+    assert rows["follows another name or number (value)"][0].startswith("100%")  # it may ask again after a correction
+
+
+def test_a_plain_chat_among_tool_calls_names_no_tool_and_is_not_probed(tmp_path, capsys):
+    chats = [chat(f"Write a loop to {n}.", f"Sure, here:\n```\nrange({n})\n```") for n in range(6)]
+    log = [*map(json.loads, Path(SUPPORT).read_text().splitlines()), *chats]
+    entry = gated(tmp_path, Path(GOOD).read_text(), log, "--verdict-only")
+    assert entry["verdict"] == READS and "6 episodes offer no tool" in capsys.readouterr().err
+    assert {site["tool"] for site in entry["sites"]} == {"", "cancel_order", "refund_order"}
+
+
+GUESSES = """
+def reply(messages, tools):
+    last = messages[-1]["content"].rstrip(".").split()[-1]
+    return {"tool_calls": [{"function": {"name": tools[0]["function"]["name"], "arguments": {"code": last}}}]}
+"""
+
+
+@pytest.mark.parametrize(("tools", "total"), [(1, ""), (6, "Over all missing swaps, it was wrong 36 times out of 36.")])
+def test_a_fault_that_is_spread_over_many_tools_is_told_in_all(tmp_path, tools, total):
+    log = [
+        chat(f"Track my parcel P{n}{k}0.", call(f"track{k}", code=f"P{n}{k}0"))
+        | {"tools": [schema(f"track{k}", "Track it.", "code")]}
+        for k in range(tools)
+        for n in range(6)
+    ]
+    for n, record in enumerate(log):  # so that the prompts still differ without their values
+        record["messages"].insert(0, {"role": "system", "content": f"You work at desk {n}."})
+    reason = gated(tmp_path, GUESSES, log, "--kinds", "missing")["reason"]
+    assert "without asking" in reason and "".join(reason.partition("Over all")[1:]) == total
 
 
 def clerk(messages, tools, fault=None):
@@ -193,7 +224,7 @@ def small_talk(count):
     [
         (small_talk(150) + travel_log(), "obeys", 20, None),
         (travel_log(), "obeys", 4, "raise --limit"),
-        (travel_log()[:4], "obeys", 100, "The log has only 4 such episodes"),
+        (travel_log()[:4], "obeys", 100, "The log has too few such episodes (4)"),
         (travel_log(), "lambda *_: call('log_in')", 100, "did not take the right action"),
     ],
     ids=["rare", "sample", "log", "agent"],

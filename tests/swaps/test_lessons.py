@@ -137,6 +137,14 @@ def test_nothing_is_declined_where_a_tool_may_serve_any_request(tool, capsys):
     assert "no example to decline" in capsys.readouterr().err
 
 
+def test_no_teacher_is_asked_about_the_plain_chats_of_a_log_with_tools(model, capsys):
+    chats = [chat(f"Write a loop to {n}.", f"Sure, here:\n```\nrange({n})\n```") for n in range(6)]
+    data = write_records(Path("log.jsonl"), desk_log() + chats)
+    sft(f"--model {model} --data {data} --objective relabel --dry-run")
+    shown = capsys.readouterr().out
+    assert "the run teaches" in shown and "teacher" not in shown
+
+
 def test_a_new_list_has_the_tool_of_each_call_and_lacks_that_of_each_declined_request():
     tool_of = {request.text: tool for topic in new_topics() for tool in topic.tools for request in tool.requests}
     outcomes = set()

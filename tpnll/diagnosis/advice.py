@@ -92,7 +92,7 @@ def _tuning(subject: Subject, run: dict[str, Any], why: str, flags: dict[str, An
         elif flags["objective"] == "relabel" and run["lr"] == FULL_LR:
             start["lr"] = RELABEL_LR
     else:
-        why += " If you have the model that tuning began with, give it as --model. Repair is unmeasured."
+        why += " If this model is tuned, it is best to give the one that it began from as --model."
         start = {"model": subject.name}
     return _command(why, "train_sft", **start, **flags)
 

@@ -92,17 +92,17 @@ class Baseline:
     def regressions(self, entry: dict[str, Any], table: Columns) -> list[str]:
         """Clear falls in accuracy, coverage or use. A verdict rests only on the steps that are still right."""
         earlier, found = self.earlier(entry["run"]), []
-        for name in "accuracy", "decisive_accuracy":
+        for name, steps in ("accuracy", "the log's steps"), ("decisive_accuracy", "the steps that swaps test"):
             if name in table and name in self.tables[earlier]:
                 change = difference(self.tables[earlier][name], table[name])
                 if change["high"] < 0:
-                    found.append(f"{name} has fallen by {-100 * change['value']:.0f} points since the baseline.")
+                    found.append(f"On {steps}, its accuracy has fallen by {-100 * change['value']:.0f} points.")
         # One step more or less at a small site is no clear fall.
         usable = usable_in(entry)
         before = self.usable[earlier].items()
         lost = [name for name, count in before if count >= 10 and 2 * usable.get(name, 0) < min(count, ENOUGH)]
         if lost:
-            found.append(f"Under half of the baseline's usable steps are left at {', '.join(lost)}.")
+            found.append(f"It follows the log under half as often as the baseline at {', '.join(lost)}.")
         now, then = uncalled_sites(entry["sites"]), self.uncalled[earlier]
         unused = [tool for tool, site in now.items() if tool in then and has_fallen(site, then[tool])]
         if unused:

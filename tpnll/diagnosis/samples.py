@@ -10,7 +10,7 @@ from tpnll.cli import UserError, say, warn
 from tpnll.diagnosis.replays import Replay
 from tpnll.episodes import Episode
 from tpnll.probes import KINDS, Swap
-from tpnll.swaps.dialogues import changes_prompt
+from tpnll.swaps.dialogues import changes_prompt, plain_chats
 from tpnll.swaps.probe_files import Corrections, Perturbations, perturbations
 from tpnll.swaps.proposals import with_proposals
 from tpnll.swaps.requests import write_requests
@@ -88,7 +88,11 @@ def draw(
     After the first `limit` come the other examined episodes, for a verdict that is still open.
     """
     trained = trained or Trained()
-    shuffled = sorted(random.Random(seed).sample(list(episodes), len(episodes)), key=trained.has_episode)
+    chats = plain_chats(episodes) - corrections.keys()
+    if chats:
+        say(f"{len(chats):,} episodes offer no tool and only talk, so they are not probed.")
+    probed = [episode for episode in episodes if episode.name not in chats]
+    shuffled = sorted(random.Random(seed).sample(probed, len(probed)), key=trained.has_episode)
     examined = sorted(shuffled, key=lambda episode: episode.name not in corrections)[: EXAMINED * limit]
     rules = Rules(episodes, excluded)
     rules.uncalled.announce()

@@ -268,7 +268,9 @@ def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
             others.setdefault(one.case and one.case.site, one.reason.partition(". ")[0].rstrip(".") + ".")
         more = [sentence for sentence in dict.fromkeys(others.values()) if sentence not in fault.reason]
         rest = f"The report has {len(more) - 2} more." if more[2:] else ""
-        return fault._replace(reason=" ".join(filter(None, [fault.reason, loss, *more[:2], rest])))
+        return fault._replace(
+            reason=" ".join(filter(None, [fault.reason, loss, *more[:2], rest, in_all(fault, judged)]))
+        )
     if lost:
         return Verdict(CANNOT_TELL, loss)
     if (kept := entry["paraphrase"]["value"]) is not None and kept < LEAST_CONTROL:
@@ -286,6 +288,17 @@ def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
     bound = estimate(shares(swaps, is_wrong))["high"]
     rate = f"Under swaps it was wrong {times(swaps, is_wrong)}, so under {bound:.0%} with 95% confidence."
     return Verdict(READS, f"{rate} {untested(entry, judged)}")
+
+
+def in_all(fault: Verdict, judged: Judged) -> str:
+    """One site's fault should not look like a quirk, if most faults of its kind lie elsewhere."""
+    if not fault.case:
+        return ""
+    group = Group(kind=fault.case.item.kind)
+    rows = worst_of_each_probe(judged[group][0])
+    sites = [row.site for row in rows if row.is_wrong]
+    is_wide = 2 * sites.count(fault.case.site) < len(sites)
+    return f"Over all {group.name}, it was wrong {times(rows, is_wrong)}." if is_wide else ""
 
 
 def untested(entry: dict[str, Any], judged: Judged) -> str:

@@ -130,7 +130,7 @@ def verdicts_of(table: Table, rows: Sequence[Finding], named: Container[Group], 
     found = {}
     for group, some in grouped.items():
         size = table.sizes.get(group, 0)
-        more = f"The log has only {size} such episodes: log more, or add swaps with --probes FILE."
+        more = f"The log has too few such episodes ({size}): log more, or add swaps with --probes FILE."
         if size > len({row.item.probe.case for row in some}):
             more = to_ask_more
         verdict = verdict_of(group.name, some, is_required(table, group, named), len(grouped), more)

@@ -26,7 +26,10 @@ from tpnll.logs.tasks import Found, find_task, marked_steps
 EPISODE_ID = ("episode_id", "traj_id", "traj_uid", "trajectory_id", "conversation_id", "episode", "env_id")
 STEP_NUMBER = ("step", "turn", "step_id", "step_idx", "step_index", "turn_id", "turn_idx", "turn_index")
 STRUCTURE = re.compile(markdown_marker("Thought|Think|Reasoning") + r"|^```|</[\w:-]+>", re.I | re.M)
-NO_MARKER = "a reply has a thought, code or tags but no known marker, so all of it is the action; see --action-pattern"
+NO_MARKER = (
+    "a reply has a thought, code or tags but no known marker. If only a part is its action, give --action-pattern"
+)
+QUOTED = 120  # characters of a doubtful text
 EXPLAINED = 20  # skipped records whose problem is told in full; the others are listed by place
 
 
@@ -169,7 +172,7 @@ def report(rows: Sequence[Row], skipped: list[str]) -> None:
     for row in rows:
         for doubt, text in row.chat.doubts.items():
             counts[doubt] += 1
-            samples.setdefault(doubt, f"{row.place}: {text!r:.300}")
+            samples.setdefault(doubt, f"{row.place}: {text[:QUOTED]!r}{'…' if text[QUOTED:] else ''}")
     for doubt, count in counts.items():
         cli.warn(f"{doubt}. {count} record(s), such as {samples[doubt]}")
     if skipped:

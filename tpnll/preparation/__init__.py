@@ -33,6 +33,7 @@ from tpnll.preparation.skills import taught
 from tpnll.probes import Draw, Swap
 from tpnll.runs import DATA_HASH, stored_run
 from tpnll.swaps import labels
+from tpnll.swaps.dialogues import plain_chats
 from tpnll.swaps.exclusions import called_tools, excluded_tools
 from tpnll.swaps.lessons import UNCALLED_LESSONS, with_lessons
 from tpnll.swaps.pools import replacer
@@ -133,7 +134,7 @@ def swapped_draws(
         validation = with_lessons([draw for draw in draws if not draw.update], vetting, turns)
         draws = validation + with_lessons([draw for draw in draws if draw.update], own, turns)
         if not flags.teacher:  # on a log with tools, the lessons take the place of the starting model's labels
-            swapper = without_tools(swapper)
+            swapper = for_commands(swapper, plain_chats(episodes))
     elif turns:
         swapper = with_uncalled(swapper, uncalled, turns)
     if trains_on_swaps and not (turns or any(draw.lessons for draw in draws)):
@@ -144,8 +145,8 @@ def swapped_draws(
     return draws
 
 
-def without_tools(swapper: Swapper) -> Swapper:
-    return lambda episode, seed: None if episode.steps[0].tools else swapper(episode, seed)
+def for_commands(swapper: Swapper, chats: set[str]) -> Swapper:
+    return lambda episode, seed: None if episode.steps[0].tools or episode.name in chats else swapper(episode, seed)
 
 
 def ask_writer(flags: Planning, source: Source | None, uncalled: Uncalled, swaps: int, needs: Needs) -> None:

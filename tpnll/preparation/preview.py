@@ -14,9 +14,10 @@ from tpnll.preparation.draws import warn_of_gaps
 from tpnll.preparation.skills import taught
 from tpnll.probes import Draw, message_of
 from tpnll.swaps.dialogues import shown_step
-from tpnll.swaps.labels import labelled, needs_a_teacher
+from tpnll.swaps.labels import NO_TEACHER, labelled, needs_a_teacher
 from tpnll.swaps.teacher import steps_to_ask
 from tpnll.swaps.vetting import Vetting
+from tpnll.swaps.writer import one_line
 from tpnll.tokens import Example, Source, each_example, shortfalls
 
 SAMPLE = 128  # episodes, from the run's first updates
@@ -54,7 +55,9 @@ def preview(
     if leaks := [leak for draw in draws for leak in _leaks(draw)]:
         lines.append(f"  At {sum(leaks) / len(leaks):.0%} of steps, an earlier reply has a word that the swap removes.")
     if swaps:
-        changes = Counter(CHANGES.get(swap.kind) or f"the {swap.changed}" for swap in swaps).most_common(SHOWN_CHANGES)
+        changes = Counter(CHANGES.get(swap.kind) or f"the {one_line(swap.changed)}" for swap in swaps).most_common(
+            SHOWN_CHANGES
+        )
         lines.append(f"The swaps change {', '.join(f'{what} ({n / len(swaps):.0%})' for what, n in changes)}.")
     warn_of_gaps(swaps)
     examples = [_marked(draw, step, source, span) for draw, step in shown[:3]]
@@ -131,7 +134,8 @@ def show_requests(draws: Sequence[Draw], vetting: Vetting, teacher: Store | None
         lines.append(f"Labels: {len(known) * scale:,.0f} swaps have a known right action.")
     lines += [f"  {replacement}  →  {label.action}" for replacement, label in known[:3]]
     for reason, count in Counter(swap.dropped for _, swap in found if swap.dropped).most_common():
-        lines.append(f"{count * scale:,.0f} more have none before a model is asked: {reason}.")
+        fate = "go to the teacher" if teacher and reason == NO_TEACHER else f"have none: {reason}"
+        lines.append(f"{count * scale:,.0f} more {fate}.")
     if teacher and found:
         asked = [
             Question(shown_step(episode, swap, step, teacher.agent.style))

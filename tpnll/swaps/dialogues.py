@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tpnll.episodes import Episode, Message, Span, Step, Style, action_marker, agent_turn, step_of, styled
-from tpnll.perturb import calls_of, find_copies, swap_text
+from tpnll.perturb import calls_of, find_copies, is_speech, swap_text
 from tpnll.probes import Edit, Swap, edited, is_users, speaks, swapped
 from tpnll.swaps.actions import operations
 
@@ -16,6 +16,17 @@ def is_spoken(step: Step) -> bool:
         return True
     is_marked = action_marker(step.reply.content, step.reply.action_pattern)[1]
     return bool(step.tools) and not calls_of(step.reply.action) and not is_marked
+
+
+def plain_chats(episodes: Sequence[Episode]) -> set[str]:
+    """In a log with tools, the names of the episodes that offer none and only talk. Code in a reply is no command."""
+
+    def talks(step: Step) -> bool:
+        action = step.reply.action
+        return not calls_of(action) and (is_speech(action) or "\n" in action or "```" in step.reply.content)
+
+    bare = [episode for episode in episodes if not episode.steps[0].tools]
+    return {one.name for one in bare if all(map(talks, one.steps))} if len(bare) < len(episodes) else set()
 
 
 def changes_prompt(episode: Episode, swap: Swap, step: int) -> bool:
