@@ -110,6 +110,18 @@ def test_an_agent_that_only_asks_back_passes_no_gate_that_is_about_those_tools(t
         assert gated(tmp_path, source, garden_log(), flag, "uncalled")["verdict"] == CANNOT_TELL
 
 
+@pytest.mark.parametrize(("arguments", "counted"), [({"vent": "roof"}, 6), ({}, 0)])
+def test_to_ask_for_a_value_that_a_written_request_lacks_is_no_failure_to_use_the_tool(tmp_path, arguments, counted):
+    log, rows = garden_log(6), []
+    for line, record in enumerate(log, 1):
+        right = {"name": "open_vent", "arguments": json.loads(record["messages"][2]["content"]) | arguments}
+        swap = {"kind": "uncalled", "tool": "open_vent", "decisive": 1, "right_action": right, "writer": "scribe"}
+        swaps = [swap | {"replacement": f"Open the {arguments.get('vent', 'other')} vent."}]
+        rows.append({"episode": f"log.jsonl line {line}", "swaps": swaps})
+    entry = gated(tmp_path, agent('"Which one?"'), log, "--probes", write_records(tmp_path / "p.jsonl", rows))
+    assert [site["used"]["n"] for site in entry["sites"] if "used" in site] == [counted]
+
+
 def test_a_right_action_must_call_an_offered_tool(tmp_path):
     episodes = read_episodes(write_records(tmp_path / "log.jsonl", garden_log(6)))
     swap = {"replacement": "Mow.", "decisive": 1, "right_action": {"name": "mowlawn", "arguments": {}}}

@@ -119,8 +119,8 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
 
 
 def is_telling(row: Finding) -> bool:
-    """An agent may ask again after a correction. If it asks back for an uncalled tool, it has not called it."""
-    asks_fairly = row.outcome == "other" and row.item.kind != "uncalled" and may_speak(row)
+    """An agent may ask again after a correction, or for a value that a request for an uncalled tool lacks."""
+    asks_fairly = row.outcome == "other" and may_speak(row) and (row.item.kind != "uncalled" or row.item.is_vague)
     return row.outcome != "excluded" and row.item.form != "shared step" and not asks_fairly
 
 
@@ -176,7 +176,7 @@ def site_entries(table: Table, judged: Judged, sample: Sample, named: Container[
             "changed": len({row.item.probe.case for row in rows if site in row.item.targets}),
         }
         if site[1] == UNCALLED:
-            entry["used"] = estimate(shares((row for row in rows if row.outcome != "excluded"), calls_its_tool))
+            entry["used"] = estimate(shares(filter(is_telling, rows), calls_its_tool))
         entries.append(entry | figures(judged, Group(site), [group for group in judged if group.site == site]))
     return entries
 

@@ -9,7 +9,9 @@ from tpnll.cli import UserError
 from tpnll.diagnosis.samples import Case, Probe
 from tpnll.episodes import Step
 from tpnll.grammars import has_grammar
+from tpnll.perturb import calls_of
 from tpnll.probes import KINDS, Swap, swapped
+from tpnll.swaps.actions import schema_of
 from tpnll.swaps.judging import ANSWERING, ASKING, CONFIRMATION, UNSERVED, WHOLE, Part, Site, judged, name_of
 from tpnll.swaps.replies import Reply
 from tpnll.swaps.rules import Rules
@@ -45,6 +47,7 @@ class Item:
     targets: list[Site]  # where the recorded action has become wrong
     proposes: Site | None = None  # the confirmation that the log's speech asks for here
     form: str = ""  # the swap's, or else whether the log's own step serves a second request
+    is_vague: bool = False  # a written request leaves out a value that its call requires
 
     @property
     def kind(self) -> str:
@@ -113,7 +116,7 @@ class Table:
                     site for site in right if old.get(site, Part("other")).outcome == "repeated" or len(right) == 1
                 ]
                 probe = Probe(number, name, one.decisive or 0, variant)
-                yield Item(probe, one, right, [] if one.keeps_action else targets, form=one.form)
+                yield Item(probe, one, right, [] if one.keeps_action else targets, None, one.form, is_vague(one, step))
 
         if has_own_steps and not has_grammar(episode.task):  # in a built-in environment, many a way leads to the goal
             confirmations = self.rules.log.confirmations
@@ -202,6 +205,11 @@ class Table:
                 )
             found |= groups
         return found
+
+
+def is_vague(swap: Swap, step: Step) -> bool:
+    calls = calls_of(swap.right_action or "") if swap.writer else []
+    return any(set(schema_of(step.tools, call["name"])["required"]) - set(call["arguments"]) for call in calls)
 
 
 def late_from(steps: Sequence[int]) -> int:
