@@ -251,6 +251,8 @@ def test_the_page_opens_in_a_browser_and_shows_html_as_text(run, tmp_path):
         for event in ("console", "pageerror", "requestfailed", "dialog"):
             page.on(event, lambda happening: events.append(happening))
         page.goto((tmp_path / "out" / "report.html").as_uri())
+        page.locator("article").first.scroll_into_view_if_needed()  # a case is laid out only near the screen
+        page.wait_for_selector("article summary")
         text = page.inner_text("article")
         assert page.inner_text("h2") == "scripted: ignores its task"
         assert markup in text and "</code><i id=leak>" in text and not page.query_selector("#leak") and not events
