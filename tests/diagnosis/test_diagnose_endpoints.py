@@ -236,7 +236,7 @@ def test_a_misspelt_gate_is_refused(run):
 
 
 def test_the_page_opens_in_a_browser_and_shows_html_as_text(run, tmp_path):
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")
@@ -251,8 +251,9 @@ def test_the_page_opens_in_a_browser_and_shows_html_as_text(run, tmp_path):
         for event in ("console", "pageerror", "requestfailed", "dialog"):
             page.on(event, lambda happening: events.append(happening))
         page.goto((tmp_path / "out" / "report.html").as_uri())
-        page.locator("article").first.scroll_into_view_if_needed()  # a case is laid out only near the screen
-        page.wait_for_selector("article summary")
+        case = page.locator("article").first
+        case.scroll_into_view_if_needed()  # a case is laid out only once it is near the screen
+        expect(case).to_contain_text(markup, use_inner_text=True, timeout=30_000)
         text = page.inner_text("article")
         assert page.inner_text("h2") == "scripted: ignores its task"
         assert markup in text and "</code><i id=leak>" in text and not page.query_selector("#leak") and not events
