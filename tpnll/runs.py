@@ -611,5 +611,6 @@ class Run:
 
 
 def _brief(metrics: dict[str, Any]) -> str:
-    """Without the counts that are 0."""
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value or isinstance(value, float))
+    """The numbers, without the counts that are 0."""
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+    return "  ".join(f"{name} {value:.4g}" for name, value in numbers.items() if value or isinstance(value, float))

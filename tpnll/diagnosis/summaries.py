@@ -268,9 +268,8 @@ def overall(entry: dict[str, Any], judged: Judged) -> Verdict:
             others.setdefault(one.case and one.case.site, one.reason.partition(". ")[0].rstrip(".") + ".")
         more = [sentence for sentence in dict.fromkeys(others.values()) if sentence not in fault.reason]
         rest = f"The report has {len(more) - 2} more." if more[2:] else ""
-        return fault._replace(
-            reason=" ".join(filter(None, [fault.reason, loss, *more[:2], rest, in_all(fault, judged)]))
-        )
+        sentences = fault.reason, loss, *more[:2], rest, in_all(fault, judged)
+        return fault._replace(reason=" ".join(filter(None, sentences)))
     if lost:
         return Verdict(CANNOT_TELL, loss)
     if (kept := entry["paraphrase"]["value"]) is not None and kept < LEAST_CONTROL:

@@ -116,7 +116,8 @@ class Table:
                     site for site in right if old.get(site, Part("other")).outcome == "repeated" or len(right) == 1
                 ]
                 probe = Probe(number, name, one.decisive or 0, variant)
-                yield Item(probe, one, right, [] if one.keeps_action else targets, None, one.form, is_vague(one, step))
+                targets = [] if one.keeps_action else targets
+                yield Item(probe, one, right, targets, form=one.form, is_vague=is_vague(one, step))
 
         if has_own_steps and not has_grammar(episode.task):  # in a built-in environment, many a way leads to the goal
             confirmations = self.rules.log.confirmations

@@ -55,10 +55,9 @@ def preview(
     if leaks := [leak for draw in draws for leak in _leaks(draw)]:
         lines.append(f"  At {sum(leaks) / len(leaks):.0%} of steps, an earlier reply has a word that the swap removes.")
     if swaps:
-        changes = Counter(CHANGES.get(swap.kind) or f"the {one_line(swap.changed)}" for swap in swaps).most_common(
-            SHOWN_CHANGES
-        )
-        lines.append(f"The swaps change {', '.join(f'{what} ({n / len(swaps):.0%})' for what, n in changes)}.")
+        changes = Counter(CHANGES.get(swap.kind) or f"the {one_line(swap.changed)}" for swap in swaps)
+        shares = [f"{what} ({count / len(swaps):.0%})" for what, count in changes.most_common(SHOWN_CHANGES)]
+        lines.append(f"The swaps change {', '.join(shares)}.")
     warn_of_gaps(swaps)
     examples = [_marked(draw, step, source, span) for draw, step in shown[:3]]
     print(printable("\n".join([*examples, "", *lines])))  # the totals come last, where a terminal leaves them in sight
