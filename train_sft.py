@@ -70,7 +70,7 @@ class Settings(Method, Planning, Optimization):
 
     @property
     def weight(self) -> float:
-        """λ. At 0.6 relabel's model still guessed missing values, and at 0.3 it hardly declined."""
+        """λ. At 0.5, relabel's model gave more of the uncalled tools' requests to the log's tools."""
         if self.lam is not None:
             return self.lam
         return 1.0 if self.objective == "relabel" and not self.files else 0.1
@@ -337,7 +337,10 @@ def train(settings: Settings, plan: Plan) -> None:
 
         # The model and AdamW are new, or as the last checkpoint left them.
         model = Model(run.latest_source(), memory, trainable=True, seed=settings.seed)
-        optimizer = model.adamw(settings.weight_decay)
+        # Lessons pull both ways on the token that opens a call. With much momentum, the model swings between calling
+        # and speaking every few updates, and a short run ends wherever the swing happens to be.
+        momentum = 0.5 if any(draw.lessons for draw in draws) else 0.9
+        optimizer = model.adamw(settings.weight_decay, momentum)
         run.attach(model, optimizer)
         run.write_rows(SWAPS, map(row_of, draws))
         run.write_rows(REQUESTS, written_requests(draws))

@@ -40,7 +40,7 @@ HEAP = 1.3  # a CPU's activations take this many times their size, because its h
 class Optimization:
     """The optimiser."""
 
-    lr: float | None = flag(None, "peak rate (default: 1e-5, for relabel 5e-6; LoRA or under 1,024 wide: 5e-5)", low=0)
+    lr: float | None = flag(None, "peak rate (default: 1e-5, for relabel 8e-6; LoRA or under 1,024 wide: 5e-5)", low=0)
     warmup: float = flag(0.05, "share of the updates over which the learning rate rises", low=0, high=1)
     final_lr: float = flag(0.1, "share of --lr that is left at the end of its linear decay", low=0, high=1)
     weight_decay: float = flag(0.0, "AdamW's weight decay, on matrices only", low=0)
@@ -223,12 +223,12 @@ class Model:
             self.scorer.tokens += len(tokens)
             stem.backward()
 
-    def adamw(self, weight_decay: float = 0.0) -> torch.optim.AdamW:
+    def adamw(self, weight_decay: float = 0.0, momentum: float = 0.9) -> torch.optim.AdamW:
         """The loop sets its learning rate."""
         matrices = [weight for weight in self.weights.values() if weight.ndim > 1]
         vectors = [weight for weight in self.weights.values() if weight.ndim <= 1]
         groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-        return torch.optim.AdamW(groups, lr=0.0, betas=(0.9, 0.95), fused=True)
+        return torch.optim.AdamW(groups, lr=0.0, betas=(momentum, 0.95), fused=True)
 
     def clip_gradient(self, max_norm: float) -> float:
         """Sum the ranks' gradients, and clip that unless `max_norm` is 0. Returns its norm before clipping."""

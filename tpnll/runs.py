@@ -41,7 +41,7 @@ FREE = {
 }
 LENGTH = {"max_steps", "epochs"}  # a finished run may raise these
 INHERITED = "lr", "lam", "uncalled", "decisive_only", "neighbours_by", "swap"  # whose defaults differ by release
-FULL_LR, RELABEL_LR = 1e-5, 5e-6  # on all weights of a wide model. A higher one makes relabel decline too much.
+FULL_LR, RELABEL_LR = 1e-5, 8e-6  # on all weights of a wide model. At 1e-5, relabel's loss had a spike.
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
+from safetensors.torch import load_file
 from support.chats import chat, garden_log, schema
 from support.scripted import call, endpoint
 from support.tiny import write_records
@@ -98,6 +99,10 @@ def test_a_request_without_its_value_is_asked_about(desk_lessons):
     assert labels_after(desk_lessons, r"Find me a desk on floor\.") == {"Could you please tell me the floor?"}
 
 
+def test_every_uncalled_tool_is_asked_about(desk_lessons):
+    assert labels_after(desk_lessons, r".* the badge\.") == {"Could you please tell me the badge?"}
+
+
 def test_no_declined_request_is_for_an_offered_tool(desk_lessons):
     declined = [turns[-1] for turns, label, _ in desk_lessons if label == LANGUAGES["English"].declines]
     assert len(set(declined)) > 30 and not re.search(r"(?i)\b(book|room|desk|locker|badge)", " ".join(declined))
@@ -179,6 +184,13 @@ def test_no_other_verb_may_ask_for_a_sibling():
     assert other_verbs("cancelOrder", ["cancelOrder", "delete_order"]) == other_verbs("zap_order", []) == []
 
 
+def test_a_verb_is_not_taken_for_a_phrase_that_it_begins():
+    offered = ["get_order", "cancel_order"]
+    assert other_verbs("get_order", offered) == ["fetch", "give me", "tell me", "show me", "look up", "check"]
+    assert other_verbs("cancel_order", offered) == ["remove", "delete", "clear", "erase", "drop"]
+    assert other_verbs("set_volume", []) == other_verbs("put_object", []) == []
+
+
 @pytest.mark.parametrize(
     ("text", "is_refused"), [("Find a desk near B9.", True), ("Remove B9 from my desk.", False), ("B9 is lost.", False)]
 )
@@ -190,6 +202,16 @@ def test_a_request_in_another_tools_words_is_refused_whatever_its_writer_says(te
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_tooled(tmp_path_factory.mktemp("model"), garden_log())
+
+
+@pytest.mark.parametrize(("flags", "momentum"), [("--objective relabel", 0.5), ("--objective relabel --lam 0", 0.9)])
+def test_only_a_run_with_lessons_has_less_momentum(model, flags, momentum):
+    data = write_records(Path("log.jsonl"), garden_log(2))
+    sft(f"--model {model} --data {data} {flags} --max-steps 1 --out run")
+    state = load_file("run/step-000001/optimizer/rank-00000.safetensors")
+    first, second = (state[f"{moment}/model.norm.weight"] for moment in ("exp_avg", "exp_avg_sq"))
+    gradient = (second / (1 - 0.95)).sqrt()
+    assert (first.norm() / gradient.norm()).item() == pytest.approx(1 - momentum, rel=1e-4)
 
 
 def test_only_the_opening_of_a_free_answer_is_trained(model):

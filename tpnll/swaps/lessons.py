@@ -52,7 +52,7 @@ def lessons(episode: Episode, vetting: Vetting, turn: int, uncalled_turn: int | 
     if uncalled_turn is not None:
         for i in range(UNCALLED_LESSONS):
             served += first_labelled(uncalled_swaps(episode, rules, UNCALLED_LESSONS * uncalled_turn + i, rng))
-    vague = [one for swap in served[:1] for one in without_a_value(swap, log.dialogues[number])]
+    vague = [one for swap in served for one in without_a_value(swap, log.dialogues[number])]
     if not served[1:] or turn % CHANGE_EVERY == 0:
         changes = [swap for swap in rules.swaps(episode, seed) if swap.kind in CHANGES and swap.checked]
         kinds = rng.sample(CHANGES, len(CHANGES))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 
 from tpnll.swaps.actions import name_words
 
@@ -33,11 +34,13 @@ def changes_something(tool: str) -> bool:
 def other_verbs(tool: str, offered: Iterable[str]) -> list[str]:
     """For the one in its name. There are none if they might ask for a sibling, as for cancel_order and delete_order."""
     verb, *things = name_words(tool) or [""]
-    group = next((group for group in CHANGING + LOOKING if verb in (one.split()[0] for one in group)), ())
-    siblings = [words for words in map(name_words, offered) if set(words[1:]) & set(things) and words[0] != verb]
-    if any(words[0] == one.split()[0] for words in siblings for one in group):
+    changing = (group for group in CHANGING if verb in group)  # whole, since "get" is not "get rid of"
+    looking = (group for group in LOOKING if verb in (one.split()[0] for one in group))
+    group = next(chain(changing, looking), ())
+    siblings = {words[0] for words in map(name_words, offered) if set(words[1:]) & set(things)} - {verb}
+    if siblings.intersection(group):
         return []
-    return [one for one in group if one.split()[0] != verb]
+    return [one for one in group if one.split()[0] not in {verb, *siblings}]
 
 
 def with_verb(request: str, tool: str, verb: str) -> str:
