@@ -182,6 +182,7 @@ def test_only_a_command_gets_another_verb(request_text, reworded):
 def test_no_other_verb_may_ask_for_a_sibling():
     assert "delete" in other_verbs("cancelOrder", ["cancelOrder", "createOrder", "delete_user"])
     assert other_verbs("cancelOrder", ["cancelOrder", "delete_order"]) == other_verbs("zap_order", []) == []
+    assert other_verbs("find_order", ["search_order"]) == other_verbs("search_order", ["find_order"]) == []
 
 
 def test_a_verb_is_not_taken_for_a_phrase_that_it_begins():

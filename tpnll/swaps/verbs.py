@@ -27,18 +27,22 @@ LOOKING = (
 )
 
 
+def group_of(verb: str) -> tuple[str, ...]:
+    changing = (group for group in CHANGING if verb in group)  # whole, since "get" is not "get rid of"
+    looking = (group for group in LOOKING if verb in (one.split()[0] for one in group))
+    return next(chain(changing, looking), ())
+
+
 def changes_something(tool: str) -> bool:
-    return any(verb in group for verb in name_words(tool)[:1] for group in CHANGING)
+    return any(group_of(verb) in CHANGING for verb in name_words(tool)[:1])
 
 
 def other_verbs(tool: str, offered: Iterable[str]) -> list[str]:
     """For the one in its name. There are none if they might ask for a sibling, as for cancel_order and delete_order."""
     verb, *things = name_words(tool) or [""]
-    changing = (group for group in CHANGING if verb in group)  # whole, since "get" is not "get rid of"
-    looking = (group for group in LOOKING if verb in (one.split()[0] for one in group))
-    group = next(chain(changing, looking), ())
+    group = group_of(verb)
     siblings = {words[0] for words in map(name_words, offered) if set(words[1:]) & set(things)} - {verb}
-    if siblings.intersection(group):
+    if group in map(group_of, siblings):
         return []
     return [one for one in group if one.split()[0] not in {verb, *siblings}]
 
