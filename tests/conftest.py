@@ -6,7 +6,8 @@ import torch
 from hypothesis import settings
 from support import ROOT
 
-os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for the helpers that run as programs
+# For the helpers that run as programs.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and tests run side by side
 torch.set_num_threads(1)
 if not torch.cuda.is_available():

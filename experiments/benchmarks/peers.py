@@ -58,7 +58,7 @@ def trl_update(
         learning_rate=0.0,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=math.ceil(len(rows) / batch),
-        activation_checkpointing=batch * max(map(len, data["input_ids"])) > most_tokens,
+        gradient_checkpointing=batch * max(map(len, data["input_ids"])) > most_tokens,
         bf16=has_bf16(source.precision),
         use_cpu=ranks.device().type == "cpu",
         max_length=None,
@@ -70,7 +70,19 @@ def trl_update(
     options = {"processing_class": source.template.tokenizer, "optimizers": (optimizer, None)}
     trainer = trl.SFTTrainer(model, args, train_dataset=data, **options)
     trainer.remove_callback(PrinterCallback)
-    return lambda: trainer.train().training_loss
+    trainer.train()
+    loader = trainer.get_train_dataloader()
+
+    def update() -> float:
+        """Without what `train` sets up at each call, which takes as long as an update on a GPU."""
+        batches, tokens = trainer.get_batch_samples(iter(loader), args.gradient_accumulation_steps, args.device)
+        loss = sum(trainer.training_step(model, inputs, tokens) for inputs in batches)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss)
+
+    return update
 
 
 def one_pass(model: Any, source: Source, prompts: Sequence[list[int]], replies: Sequence[list[int]]) -> list[Tensor]:
