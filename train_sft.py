@@ -45,7 +45,7 @@ from tpnll.kernels.losses import floor_loss, margin_loss
 from tpnll.kernels.scorer import Sequences
 from tpnll.kernels.shared_prefix import to_device
 from tpnll.models import has_bf16
-from tpnll.parallel import Memory, Model, Optimization, fitted_memory
+from tpnll.parallel import MOMENTUM, Memory, Model, Optimization, fitted_memory
 from tpnll.perturb import has_package
 from tpnll.plans import Needs, Plan, Planning, by_update, data_hashes, own_share, plain_plan, surveyed
 from tpnll.probes import Draw, row_of, written_requests
@@ -339,7 +339,7 @@ def train(settings: Settings, plan: Plan) -> None:
         model = Model(run.latest_source(), memory, trainable=True, seed=settings.seed)
         # Lessons pull both ways on the token that opens a call. With much momentum, the model swings between calling
         # and speaking every few updates, and a short run ends wherever the swing happens to be.
-        momentum = 0.5 if any(draw.lessons for draw in draws) else 0.9
+        momentum = 0.5 if any(draw.lessons for draw in draws) else MOMENTUM
         optimizer = model.adamw(settings.weight_decay, momentum)
         run.attach(model, optimizer)
         run.write_rows(SWAPS, map(row_of, draws))

@@ -34,6 +34,7 @@ Count = Callable[[Sequence[list[int]]], int]  # how many tokens a model computes
 CPU_TOKENS, MOST_TOKENS, FEWEST_TOKENS = 4096, 16384, 512  # in a micro-batch, by default
 HEADROOM = 0.7  # of the memory that is left, the share for activations. The allocator and the kernels need some too.
 HEAP = 1.3  # a CPU's activations take this many times their size, because its heap fragments
+MOMENTUM = 0.9  # AdamW's β1
 
 
 @dataclass(frozen=True)
@@ -223,7 +224,7 @@ class Model:
             self.scorer.tokens += len(tokens)
             stem.backward()
 
-    def adamw(self, weight_decay: float = 0.0, momentum: float = 0.9) -> torch.optim.AdamW:
+    def adamw(self, weight_decay: float = 0.0, momentum: float = MOMENTUM) -> torch.optim.AdamW:
         """The loop sets its learning rate."""
         matrices = [weight for weight in self.weights.values() if weight.ndim > 1]
         vectors = [weight for weight in self.weights.values() if weight.ndim <= 1]
