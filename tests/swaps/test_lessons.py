@@ -17,8 +17,8 @@ from support.training import planned, sft
 from tpnll.logs.trajectories import read_episodes
 from tpnll.preparation import before_tuning, teacher_for
 from tpnll.swaps.new_tools import new_tool_swaps, new_topics
+from tpnll.swaps.phrases import LANGUAGES
 from tpnll.swaps.requests import points_elsewhere
-from tpnll.swaps.speech import LANGUAGES
 from tpnll.swaps.uncalled import Request, Uncalled
 from tpnll.swaps.verbs import other_verbs, with_verb
 from tpnll.tokens import examples
@@ -115,15 +115,58 @@ def test_a_no_stops_the_call_and_the_run_says_what_it_teaches(capsys):
     assert "decline a request" in said and "seldom or never" not in said
 
 
-def test_a_question_is_the_logs_own_where_it_has_one():
+@pytest.mark.parametrize(
+    ("logged", "fits"),
+    [
+        ("Which room is it?", True),
+        ("I can cancel that. Which room is it?", False),
+        ("Which room is it, and on which floor?", False),
+        ("Which room would you like for the party that you are giving for your sister on the day she leaves?", False),
+    ],
+)
+def test_a_question_is_the_logs_own_if_it_fits_any_conversation(logged, fits):
     log = []
     for n in range(10):
-        opening = [f"Book the room R{n}1 for me."] if n % 2 else ["I need to book.", "Which room is it?", f"R{n}1"]
-        log.append(chat(*opening, call("book_room", room=f"R{n}1")) | {"tools": DESK[:1]})
-    assert labels_after(taught(log), r"Book the room for me\.") == {"Which room is it?"}
+        opening = [f"Book the room R{n}1 for me."] if n % 2 else ["I need to book.", logged, f"R{n}1"]
+        log.append(chat(*opening, call("book_room", room=f"R{n}1")) | {"tools": DESK[:2]})
+    asked = labels_after(taught(log), r"Book the room for me\.")
+    assert asked == {logged if fits else "Could you please tell me the room?"}
 
 
-def test_a_spanish_log_declines_in_spanish_when_its_tool_is_withheld():
+@pytest.mark.parametrize(("calls", "is_asked"), [(2, False), (8, True)])
+def test_an_optional_value_is_asked_for_only_if_many_calls_all_give_it(calls, is_asked):
+    tool = schema("book_room", "Book a room.", "room")
+    del tool["function"]["parameters"]["required"]
+    log = [chat(f"Book the room R{n}1 for me.", call("book_room", room=f"R{n}1")) for n in range(calls)]
+    assert bool(labels_after(taught([one | {"tools": [tool]} for one in log]), r"Book the room for me\.")) == is_asked
+
+
+def test_both_sides_of_a_german_log_speak_german():
+    tool, log = schema("book_room", "Bucht einen Raum.", "room"), []
+    tool["function"]["parameters"]["properties"]["room"]["description"] = "Nummer des Raums (etwa A1)"
+    for n in range(12):
+        turns = f"Bitte den Raum R{n}1 für mich.", f"Soll ich R{n}1 buchen?", "Ja.", call("book_room", room=f"R{n}1")
+        log.append(chat(*turns) | {"tools": [tool]})
+        log.append(chat(f"Ich will bitte R{n}2 haben.", call("book_room", room=f"R{n}2")) | {"tools": [tool]})
+    found = taught(log)
+    assert labels_after(found, "Nein, .*") == {"Verstanden. Ich führe das nicht aus."}
+    assert labels_after(found, "Entschuldigung, .*")
+    assert labels_after(found, "Ich will bitte haben.") == {LANGUAGES["German"].asks.format("Nummer des Raums")}
+    assert not re.search(r"\b(I|No|Sorry)\b", str([turns for turns, *_ in found]))
+
+
+def test_a_tool_that_may_need_a_yes_is_named_with_that_reason(capsys):
+    log = desk_log([*DESK[:2], schema("zap_lockers", "Zap the lockers.", "wing")])
+
+    def writer(messages, tools):
+        return clerk(messages, tools).replace("list_", "zap_")
+
+    with endpoint(writer) as (url, _):
+        taught(log, f"--writer clerk --writer-url {url}")
+    assert re.search("may lose zap_lockers.*asks for a yes", capsys.readouterr().err)
+
+
+def test_a_spanish_log_declines_in_spanish_when_its_tool_is_withheld(capsys):
     log = []
     for n in range(6):
         log.append(chat(f"Quiero la sala R{n}1, por favor.", call("book_room", room=f"R{n}1")))
@@ -132,6 +175,7 @@ def test_a_spanish_log_declines_in_spanish_when_its_tool_is_withheld():
     declined = [(turns[0], tools) for turns, label, tools in found if label == LANGUAGES["Spanish"].declines]
     assert len(declined) == 12 and all(tools == [DESK["sala" in request]] for request, tools in declined)
     assert not any(isinstance(label, str) and "you" in label for _, label, _ in found)
+    assert re.search(r"tool taken away\) Quiero .*→  Lo siento", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("tool", [schema("run", "Run it.", "command"), schema("transfer_to_human", "Hand over.")])

@@ -141,7 +141,7 @@ def swapped_draws(
         plans.refuse_without_swaps(training, swapper, needs)
     draws = plans.with_swaps(draws, swapper, trains_on_swaps)
     if not (has_lessons and turns and flags.dry_run):  # which tools get a label is up to the writer
-        announce_uncalled(uncalled, draws, share, trains_on_swaps, has_lessons)
+        announce_uncalled(uncalled, draws, share, trains_on_swaps, own.rules.log if has_lessons else None)
     return draws
 
 

@@ -10,9 +10,11 @@ from tpnll.plans import Needs, Swapper, as_needed
 from tpnll.probes import Draw, Swap
 from tpnll.swaps.decisive import narrowed, swap_of
 from tpnll.swaps.labels import flaw, knows_right_action
+from tpnll.swaps.log import Log
 from tpnll.swaps.pools import Replacer
 from tpnll.swaps.probe_files import perturbations, read_corrections, with_steps
 from tpnll.swaps.uncalled import Uncalled
+from tpnll.swaps.verbs import changes_something
 from tpnll.swaps.vetting import Vetting
 
 REDRAWS = 30
@@ -71,9 +73,9 @@ def with_uncalled(usual: Swapper, uncalled: Uncalled, turns: dict[str, int]) -> 
 
 
 def announce_uncalled(
-    uncalled: Uncalled, draws: Sequence[Draw], share: float, trains_on_swaps: bool, has_lessons: bool
+    uncalled: Uncalled, draws: Sequence[Draw], share: float, trains_on_swaps: bool, taught: Log | None
 ) -> None:
-    """Which tools the swaps ask for, and why they leave out the others."""
+    """Which tools the swaps ask for, and why they leave out the others. A run with lessons has them from `taught`."""
     counts = Counter(swap.tool for one in draws if one.update for swap in one.swaps if swap.kind == "uncalled")
     asked = [f"{tool} ({counts[tool]})" for tool in uncalled.tools if counts[tool]]
     if asked:
@@ -82,9 +84,11 @@ def announce_uncalled(
     if not left:
         return
     if not share:
-        why = "To keep them, use --objective relabel" + (", with --uncalled 0.5." if trains_on_swaps else ".")
-    elif uncalled.choices and has_lessons and not any(uncalled.requests[tool][0].writer for tool in left):
+        why = "To keep them, use --objective relabel" + (", with --uncalled above 0." if trains_on_swaps else ".")
+    elif uncalled.choices and taught and not any(uncalled.requests[tool][0].writer for tool in left):
         why = "No request for them gives the values that a call needs. Give a --writer that can write some."
+    elif uncalled.choices and taught and taught.confirmations.episodes and not any(map(changes_something, left)):
+        why = "The log asks for a yes before some calls, and nothing shows whether these need one. Log a few calls."
     elif uncalled.choices and asked:
         why = "No swap of this run asks for them. A longer run may draw some, and --probes FILE can add them."
     else:

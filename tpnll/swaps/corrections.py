@@ -9,12 +9,11 @@ from tpnll.probes import Swap
 from tpnll.swaps.actions import action_of, leaves, path_of, written
 from tpnll.swaps.dialogues import Dialogue, mentions, sentences
 from tpnll.swaps.log import Log
+from tpnll.swaps.phrases import ENGLISH, Phrases
 from tpnll.swaps.results import listed_with
 from tpnll.swaps.uses import LONGEST_SENTENCE, Use, any_case_copies, has_digit, is_id, length, respelled
 from tpnll.swaps.values import Values, stands_alone, with_value
 
-SAID_AGAIN = "Sorry, I mean: {}"
-OTHER_ID = "Sorry, one correction: in the place of {old}, use {new}."
 LONGEST_GAP = 7  # characters between two items of a list, such as ", and "
 
 
@@ -23,11 +22,11 @@ def corrections(values: Values, log: Log, number: int, seed: int) -> Iterator[Sw
 
     An agent whose users say all in one turn may know no second one. It gets a false start on a count instead.
     """
-    dialogue, confirmations = log.dialogues[number], log.confirmations
+    dialogue, confirmations, phrases = log.dialogues[number], log.confirmations, log.phrases or ENGLISH
     for use in (use for use in log.uses[number] if dialogue.calls[use.step] and has_digit(use.text)):
         turn, action = dialogue.turns(use.step)[-1], dialogue.actions[use.step]
         new = values.another(dialogue, log.uses[number], use, seed) if can_change(dialogue, use) else None
-        text = None if new is None else correction(dialogue, use, written(new))
+        text = None if new is None else correction(dialogue, use, written(new), phrases)
         if text and log.has_later_turns:
             if not (confirmations.is_confirmed(number, use.step) and confirmations.is_plain_yes(number, use.step)):
                 text = f"{turn}{'.' * turn[-1].isalnum()} {text}"
@@ -36,7 +35,7 @@ def corrections(values: Values, log: Log, number: int, seed: int) -> Iterator[Sw
             others = {path for call in dialogue.calls[use.step] for path, _ in leaves(call["arguments"])}
             yield replace(swap, form="correction", unknown=tuple(sorted(others - {path_of(use.argument)})))
         elif text and type(new) is int and new > 0 and use.value > 0:
-            edit = turn, f"Make it {new}. {SAID_AGAIN.format(turn)}"
+            edit = turn, f"{phrases.starts_wrong.format(new)} {phrases.means.format(turn)}"
             swap = dialogue.swap("value", use.argument, use.step, [edit], action, use.operation)
             yield replace(swap, form="false start")
 
@@ -48,7 +47,7 @@ def can_change(dialogue: Dialogue, use: Use) -> bool:
     return bool(dialogue.said[use.step] or is_unused) and stands_alone(said, use) and len(find_copies(said, turn)) == 1
 
 
-def correction(dialogue: Dialogue, use: Use, new: str) -> str | None:
+def correction(dialogue: Dialogue, use: Use, new: str, phrases: Phrases) -> str | None:
     """The user's own sentence, if it is short and describes no item of a list. Else only an id is clear by itself."""
     start = max((end for end in dialogue.ends() if end < use.step), default=None)  # earlier ones have another request
     said = dialogue.turns(use.step)[0 if start is None else len(dialogue.turns(start)) :]
@@ -56,8 +55,8 @@ def correction(dialogue: Dialogue, use: Use, new: str) -> str | None:
     is_short = all(length(text) <= LONGEST_SENTENCE for text in (*found, dialogue.turns(use.step)[-1]))
     is_listed = listed_with(dialogue.results(use.step), use.text)
     if found and is_short and not is_listed and len(any_case_copies(found[0], use.text)) == 1:
-        return SAID_AGAIN.format(respelled(found[0], use.text, new).strip())
-    return OTHER_ID.format(new=new, old=use.text) if is_id(use.text) and dialogue.said[use.step] else None
+        return phrases.means.format(respelled(found[0], use.text, new).strip())
+    return phrases.replaces.format(new=new, old=use.text) if is_id(use.text) and dialogue.said[use.step] else None
 
 
 def list_swaps(values: Values, log: Log, number: int, seed: int) -> Iterator[Swap]:

@@ -62,7 +62,7 @@ def words_for(episode: Episode, swap: Swap, speech: Speech) -> str | None:
     if swap.kind == "unserved":
         return speech.declining()
     if swap.kind == "missing":
-        return speech.asking(swap.tool or "", swap.changed, swap.replacement)
+        return speech.asking(swap.tool or "", swap.changed, step.tools, swap.replacement)
     if swap.dropped == UNCONFIRMED and knows_right_action(swap) and len(calls) == 1:
         # For another tool than the recorded one, that objection is only a doubt.
         return speech.confirming(calls[0]) if swap.kind == "value" or changes_something(calls[0]["name"]) else None

@@ -19,8 +19,8 @@ from tpnll.swaps.labels import with_label
 from tpnll.swaps.log import Log
 from tpnll.swaps.missing import WITH_LEAD, missing_swaps
 from tpnll.swaps.new_tools import new_tool_swaps, new_topics
+from tpnll.swaps.phrases import ENGLISH
 from tpnll.swaps.rules import Rules
-from tpnll.swaps.speech import ENGLISH
 from tpnll.swaps.uncalled import Choice
 from tpnll.swaps.unserved import long_prefixes, openings, topics
 from tpnll.swaps.vetting import Vetting
@@ -63,7 +63,7 @@ def lessons(episode: Episode, vetting: Vetting, turn: int, uncalled_turn: int | 
 
     missing = [*missing_swaps(log, number, seed)]
     yield from first_labelled(shuffled(vague, rng) + missing if turn % 3 else shuffled(missing, rng) + vague)
-    unserved = outside_requests if vetting.speech.phrases is ENGLISH else withheld_tools
+    unserved = outside_requests if log.phrases is ENGLISH else withheld_tools
     yield from first_labelled(unserved(log, number, rng))
     if turn % NEW_LIST_EVERY == 0:
         yield from new_tool_swaps(turn // NEW_LIST_EVERY, rng)

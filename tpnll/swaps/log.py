@@ -3,15 +3,22 @@
 from collections import Counter, defaultdict
 from functools import cached_property
 
+from tpnll.probes import FEW
 from tpnll.swaps.actions import words
 from tpnll.swaps.confirmations import Confirmations
+from tpnll.swaps.phrases import Phrases, phrases_for
 from tpnll.swaps.uncalled import general_tools
 from tpnll.swaps.uses import LONGEST_TURN, Uses, first_said, has_digit, length
 
 SEVERAL = 3  # episodes, which show that something is the log's custom
+SAMPLE = 200  # episodes, which show the language
 
 
 class Log(Uses):
+    @cached_property
+    def phrases(self) -> Phrases | None:
+        return phrases_for("\n".join(one.words(len(one.actions)) for one in self.dialogues[:SAMPLE]))
+
     @cached_property
     def confirmations(self) -> Confirmations:
         return Confirmations(self)
@@ -27,7 +34,8 @@ class Log(Uses):
         return Counter(call["name"] for one in self.dialogues for calls in one.calls for call in calls)
 
     def is_always_given(self, tool: str, argument: str) -> bool:
-        return self.made[tool, argument] >= self.calls[tool]
+        """A few calls do not show that an argument is needed."""
+        return self.made[tool, argument] >= max(FEW, self.calls[tool])
 
     @cached_property
     def lengths(self) -> dict[tuple[str, str], set[int]]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from tpnll.episodes import Message, agent_turn, calling
 from tpnll.probes import NEW_TOOLS, Swap
 from tpnll.swaps.actions import NUMBER
-from tpnll.swaps.speech import ENGLISH, in_words
+from tpnll.swaps.phrases import ENGLISH
+from tpnll.swaps.speech import in_words
 
 VALUE, BRACKET = re.compile(r"\{(\w+)=(.*?)\}"), re.compile(r"\[(.*?)\]")
 SIBLING_EVERY = 3  # lists. With more, the model calls whatever is offered, and with none it declines too much.
