@@ -8,6 +8,7 @@ from tpnll.episodes import Episode
 from tpnll.perturb import chance
 from tpnll.plans import Needs, Swapper, as_needed
 from tpnll.probes import Draw, Swap
+from tpnll.swaps.actions import looks_like_a_look_up
 from tpnll.swaps.decisive import narrowed, swap_of
 from tpnll.swaps.labels import flaw, knows_right_action
 from tpnll.swaps.log import Log
@@ -73,9 +74,9 @@ def with_uncalled(usual: Swapper, uncalled: Uncalled, turns: dict[str, int]) -> 
 
 
 def announce_uncalled(
-    uncalled: Uncalled, draws: Sequence[Draw], share: float, trains_on_swaps: bool, taught: Log | None
+    uncalled: Uncalled, draws: Sequence[Draw], share: float, trains_on_swaps: bool, log: Log | None
 ) -> None:
-    """Which tools the swaps ask for, and why they leave out the others. A run with lessons has them from `taught`."""
+    """Which tools the swaps ask for, and why they leave out the others. Only a run with lessons gives its `log`."""
     counts = Counter(swap.tool for one in draws if one.update for swap in one.swaps if swap.kind == "uncalled")
     asked = [f"{tool} ({counts[tool]})" for tool in uncalled.tools if counts[tool]]
     if asked:
@@ -83,11 +84,15 @@ def announce_uncalled(
     left = [tool for tool in uncalled.tools if not counts[tool]]
     if not left:
         return
+
+    def has_plain_verb(tool: str) -> bool:
+        return changes_something(tool) or looks_like_a_look_up(tool, uncalled.offered_with[tool])
+
     if not share:
         why = "To keep them, use --objective relabel" + (", with --uncalled above 0." if trains_on_swaps else ".")
-    elif uncalled.choices and taught and not any(uncalled.requests[tool][0].writer for tool in left):
+    elif uncalled.choices and log and not any(uncalled.requests[tool][0].writer for tool in left):
         why = "No request for them gives the values that a call needs. Give a --writer that can write some."
-    elif uncalled.choices and taught and taught.confirmations.episodes and not any(map(changes_something, left)):
+    elif uncalled.choices and log and log.confirmations.episodes and not any(map(has_plain_verb, left)):
         why = "The log asks for a yes before some calls, and nothing shows whether these need one. Log a few calls."
     elif uncalled.choices and asked:
         why = "No swap of this run asks for them. A longer run may draw some, and --probes FILE can add them."

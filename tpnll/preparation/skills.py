@@ -35,7 +35,7 @@ def request_of(lesson: Swap, episode: Episode) -> str:
     logged = {message.content for message in episode.steps[step].prompt}
     (shown,) = swapped(episode, lesson, step).steps
     turns = [message.content for message in shown.prompt if message.role == "user"]
-    request = one_line(" … ".join(dropwhile(logged.__contains__, turns)) or turns[-1])
+    request = one_line(" … ".join(dropwhile(logged.__contains__, turns)) or lesson.request)
     return f"(With its tool taken away) {request}" if lesson.changed == "tools" and not lesson.form else request
 
 
