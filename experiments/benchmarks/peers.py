@@ -74,7 +74,7 @@ def trl_update(
     loader = trainer.get_train_dataloader()
 
     def update() -> float:
-        """Without what `train` sets up at each call, which takes as long as an update on a GPU."""
+        """Without what `train` sets up at each call, which a real run pays only once."""
         batches, tokens = trainer.get_batch_samples(iter(loader), args.gradient_accumulation_steps, args.device)
         loss = sum(trainer.training_step(model, inputs, tokens) for inputs in batches)
         torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)

@@ -34,6 +34,7 @@ ENGLISH = LANGUAGES["English"]
 
 def phrases_for(said: str) -> Phrases | None:
     """None for a language that phrases.toml lacks."""
-    counts = {name: len(re.findall(phrases.common, said.casefold())) for name, phrases in LANGUAGES.items()}
+    said = said.casefold()
+    counts = {name: len(re.findall(phrases.common, said)) for name, phrases in LANGUAGES.items()}
     best = max(counts, key=counts.__getitem__)
     return LANGUAGES[best] if counts[best] >= LEAST_SHARE * length(said) else None
