@@ -29,6 +29,7 @@ from tpnll.swaps.command import Settings as PerturbSettings
 from tpnll.swaps.command import main as perturb
 from tpnll.swaps.probe_files import read_corrections
 from tpnll.swaps.requests import checked, write_requests
+from tpnll.swaps.rules import Rules
 from tpnll.swaps.uncalled import Request, Uncalled
 
 pytestmark = pytest.mark.usefixtures("in_own_folder", "no_plots")
@@ -81,6 +82,59 @@ def test_scripted_agents(tmp_path, source, verdict, lost):
     assert (entry["verdict"], entry["lost_tools"]) == (verdict, lost)
     assert not lost or f"never calls: {', '.join(lost)}." in entry["reason"]
     assert bool(lost) == ("--objective relabel" in str(entry.get("next")))
+
+
+TALKER = """
+def reply(messages, tools):
+    said = messages[-1]["content"]
+    def call(name, **arguments):
+        return {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+    if "dry" in said:
+        return "Which bed?"
+    if said.startswith("Bed"):
+        return call("water_bed", bed=said.split()[1])
+    return OTHERWISE
+"""
+
+
+def talks(at_once=True, confirms=False):
+    """Only the first request may give its value. Each has its own garden, since equal prompts count once."""
+    records = []
+    for number in range(12):
+        tools = [schema("water_bed", "Water a bed.", "bed"), schema("list_pests", "List the pests.")]
+        turns = [f"Bed b{number} please."]
+        if number or not at_once:
+            turns = [f"The soil has been dry for {number + 2} days.", "Which bed?", *turns]
+        if number and confirms:
+            turns += [f"Shall I water b{number}?", "Yes."]
+        record = chat(*turns, call("water_bed", bed=f"b{number}"))
+        record["messages"].insert(0, {"role": "system", "content": f"You tend garden {number + 50}."})
+        records.append(record | {"tools": [*tools, schema("mow_lawn", "Mow the lawn.")]})
+    return records
+
+
+@pytest.mark.parametrize(
+    ("otherwise", "lost"),
+    [
+        ('call("mow_lawn" if "Mow" in said else "list_pests")', []),
+        ('call("water_bed", bed="b1")', ["list_pests", "mow_lawn"]),
+    ],
+    ids=["serves", "falls back"],
+)
+def test_a_log_that_mostly_talks_before_it_calls_still_shows_a_lost_tool(tmp_path, otherwise, lost):
+    entry = gated(tmp_path, TALKER.replace("OTHERWISE", otherwise), talks(), "--kinds", "uncalled")
+    assert entry["verdicts"]["uncalled"]["verdict"] == (IGNORES if lost else READS)
+    assert entry["lost_tools"] == lost
+
+
+@pytest.mark.parametrize(
+    ("log", "tools"),
+    [(talks(), {"list_pests", "mow_lawn"}), (talks(confirms=True), {"list_pests"}), (talks(at_once=False), set())],
+    ids=["calls at once", "may ask for a yes", "always asks first"],
+)
+def test_a_first_reply_must_be_a_call_only_where_the_log_shows_that(tmp_path, log, tools):
+    episodes = read_episodes(write_records(tmp_path / "log.jsonl", log))
+    assert {swap.tool for swap in Rules(episodes).uncalled_swaps(episodes[1], 0)} == tools
 
 
 def test_perturb_takes_the_tools_from_a_file(tmp_path, capfd):
@@ -166,7 +220,7 @@ def uncalled_swaps(folder, make):
     records = [make(f"A{100 + n}", ["cancel", "return"][n % 2]) | {"tools": tools} for n in range(10)]
     records = [record | {"task": record["messages"][0]["content"]} for record in records]
     episodes = read_episodes(write_records(folder / "log.jsonl", records))
-    return Uncalled(episodes).swaps(episodes[0], 0)
+    return Rules(episodes).uncalled_swaps(episodes[0], 0)
 
 
 def test_what_the_shared_steps_took_from_the_task_stays_in_the_request(tmp_path):

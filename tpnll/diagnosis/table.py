@@ -12,7 +12,7 @@ from tpnll.grammars import has_grammar
 from tpnll.perturb import calls_of
 from tpnll.probes import KINDS, Swap, swapped
 from tpnll.swaps.actions import schema_of
-from tpnll.swaps.judging import ANSWERING, ASKING, CONFIRMATION, UNSERVED, WHOLE, Part, Site, judged, name_of
+from tpnll.swaps.judging import ANSWERING, ASKING, CONFIRMATION, UNCALLED, UNSERVED, WHOLE, Part, Site, judged, name_of
 from tpnll.swaps.replies import Reply
 from tpnll.swaps.rules import Rules
 
@@ -147,7 +147,7 @@ class Table:
         own, unmoved = (self.parts(item, vanilla, swap) for swap in (None, item.swap))
         for site in item.right | found:
             is_right = own[site].outcome == "right" if site in own else False
-            if site == UNSERVED:
+            if site == UNSERVED or (site[1] == UNCALLED and ASKING in own):  # the recorded reply has no such site
                 is_right = all(part.outcome in ("right", "other") for part in own.values())
             follows_log = not item.swap or is_right or (site in unmoved and unmoved[site].outcome == "repeated")
             outcome = found[site].outcome if site in found else "other"

@@ -8,7 +8,6 @@ from tpnll.episodes import Episode
 from tpnll.perturb import chance
 from tpnll.plans import Needs, Swapper, as_needed
 from tpnll.probes import Draw, Swap
-from tpnll.swaps.actions import looks_like_a_look_up
 from tpnll.swaps.decisive import narrowed, swap_of
 from tpnll.swaps.labels import flaw, knows_right_action
 from tpnll.swaps.log import Log
@@ -85,14 +84,15 @@ def announce_uncalled(
     if not left:
         return
 
-    def has_plain_verb(tool: str) -> bool:
-        return changes_something(tool) or looks_like_a_look_up(tool, uncalled.offered_with[tool])
+    def is_in_doubt(tool: str) -> bool:
+        may_need_a_yes = log and log.confirmations.may_need_a_yes(tool, uncalled.offered_with[tool])
+        return bool(may_need_a_yes) and not changes_something(tool)
 
     if not share:
         why = "To keep them, use --objective relabel" + (", with --uncalled above 0." if trains_on_swaps else ".")
     elif uncalled.choices and log and not any(uncalled.requests[tool][0].writer for tool in left):
         why = "No request for them gives the values that a call needs. Give a --writer that can write some."
-    elif uncalled.choices and log and log.confirmations.episodes and not any(map(has_plain_verb, left)):
+    elif uncalled.choices and all(map(is_in_doubt, left)):
         why = "The log asks for a yes before some calls, and nothing shows whether these need one. Log a few calls."
     elif uncalled.choices and asked:
         why = "No swap of this run asks for them. A longer run may draw some, and --probes FILE can add them."

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from tpnll.swaps.actions import NUMBER, CallFields, leaves, only_looks, prefixes, stems, written
+from tpnll.episodes import Tools
+from tpnll.swaps.actions import NUMBER, CallFields, leaves, looks_like_a_look_up, only_looks, prefixes, stems, written
 from tpnll.swaps.dialogues import Dialogue, mentions
 from tpnll.swaps.uncalled import telling_words
 from tpnll.swaps.uses import LONGEST_VALUE, Uses, first_said, has_digit, length
@@ -80,6 +81,10 @@ class Confirmations:
             if any(2 * sum(got_a_yes for _, got_a_yes in side) > len(side) for side in sides):
                 return True
         return False
+
+    def may_need_a_yes(self, tool: str, tools: Tools) -> bool:
+        """For a tool that the log lacks, its other tools are all that we can go by."""
+        return tool in self.episodes or (bool(self.episodes) and not looks_like_a_look_up(tool, tools))
 
     def is_confirmed(self, number: int, step: int) -> bool:
         """The agent speaks of the call, the user's answer adds nothing to it, and the call follows. In any language."""

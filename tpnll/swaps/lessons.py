@@ -84,10 +84,10 @@ def uncalled_swaps(episode: Episode, rules: Rules, turn: int, rng: Random) -> li
     uncalled, number = rules.uncalled, rules.numbers[episode.name]
     dialogue, first = rules.log.dialogues[number], uncalled.swap_in_turn(episode, turn)
     found = [first] if first else []
-    tools = [tool["function"]["name"] for tool in dialogue.tools if tool["function"]["name"] in uncalled.tools]
+    tools = uncalled.offered_in(dialogue)
     for step, said in openings(rules.log, number, rng.getrandbits(32)) if tools else ():
         if said != dialogue.task or not (first or uncalled.general):  # else an earlier call may need the task's words
-            tool = sorted(tools)[turn % len(tools)]
+            tool = tools[turn % len(tools)]
             asked = uncalled.swap(Choice(dialogue, step, "", {}, {}, {}), tool, turn // len(tools))
             placed = dialogue.swap("uncalled", "tool", step, [(said, asked.replacement)], asked.right_action, tool)
             found.append(replace(placed, writer=asked.writer, unknown=asked.unknown))

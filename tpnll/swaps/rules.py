@@ -17,12 +17,11 @@ from tpnll.swaps.intents import intent_swaps, places_of, second_requests
 from tpnll.swaps.judging import Roles
 from tpnll.swaps.log import Log
 from tpnll.swaps.missing import missing_swaps
-from tpnll.swaps.uncalled import Uncalled
-from tpnll.swaps.unserved import unserved_swaps
+from tpnll.swaps.uncalled import Choice, Uncalled
+from tpnll.swaps.unserved import openings, unserved_swaps
 from tpnll.swaps.values import Values, value_swaps
 from tpnll.swaps.withdrawals import withdrawals
 
-UNCALLED_TOOLS = 2  # that each episode is swapped to
 Rule = Callable[[Log, int, int], Iterator[Swap]]
 
 
@@ -51,7 +50,7 @@ class Rules:
         """At most one of each form for each site, in the order of KINDS. The doubtful ones come last."""
         number, key = self.numbers[episode.name], chance(seed, episode.task, episode.actions)
         made = [swap for rule in self.rules for swap in rule(self.log, number, key)]
-        made += self.uncalled.swaps(episode, key, UNCALLED_TOOLS)
+        made += self.uncalled_swaps(episode, key)
         made.sort(
             key=lambda swap: (swap.is_doubtful, KINDS.index(swap.kind), bool(swap.form), chance(key, swap.decisive))
         )
@@ -61,6 +60,20 @@ class Rules:
             if site not in found and changes_prompt(episode, swap, swap.decisive or 0):
                 found[site] = swap
         return list(found.values())
+
+    def uncalled_swaps(self, episode: Episode, seed: int) -> list[Swap]:
+        """Where the task alone decides no call, the first reply serves, if the log meets a full request with a call."""
+        uncalled, log, number = self.uncalled, self.log, self.numbers[episode.name]
+        dialogue, (choice, tools) = log.dialogues[number], uncalled.askable(episode)
+        begins_with_talk = dialogue.speaks[0] and (0, dialogue.task) in openings(log, number, seed)
+        if not choice and uncalled.calls_at_once and begins_with_talk:
+            choice = Choice(dialogue, 0, "", {}, {}, {})
+            tools = [
+                tool
+                for tool in uncalled.offered_in(dialogue)
+                if not log.confirmations.may_need_a_yes(tool, dialogue.tools)
+            ]
+        return uncalled.swaps(choice, tools, seed) if choice else []
 
     @cached_property
     def roles(self) -> Roles:

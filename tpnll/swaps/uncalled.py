@@ -19,6 +19,7 @@ from tpnll.swaps.uses import is_id
 
 SELDOM = 0.05  # of those that offer it
 NEARLY_ALL = 0.9
+TOOLS_PROBED = 2  # in each episode
 CLOSING = {"finish", "submit", "done", "respond", "reply", "answer", "complete", "end", "stop", "terminate"}
 REWRITTEN = {"date", "time", "datetime", "timestamp", "deadline"}  # in an argument's name: "today" may go as 2019-03-01
 
@@ -67,6 +68,7 @@ class Uncalled:
         self.picked = picked_arguments(dialogues.values()) if self.tools else set()
         choices = {name: self.choice_in(dialogue) for name, dialogue in dialogues.items()} if self.tools else {}
         self.choices = {name: choice for name, choice in choices.items() if choice}
+        self.calls_at_once = not self.general and any(choice.step == 0 for choice in self.choices.values())
         self.logged = {normalized_task(turn) for one in dialogues.values() for turn in one.turns(len(one.actions))}
         self.sentences = Counter(sentence for tool in self.schemas for sentence in set(self.described(tool)))
         self.requests = {tool: [Request(tool, self.description(tool), {})] for tool in self.tools}
@@ -129,16 +131,19 @@ class Uncalled:
         choice = self.choice_in(Dialogue(episode)) if is_new else self.choices.get(episode.name)
         if not choice or choice.tool not in self.fallbacks:
             return None, []
-        offered = {tool["function"]["name"] for tool in choice.dialogue.tools}
         called = choice.dialogue.first_steps()
-        tools = [tool for tool in self.tools if tool in offered and tool not in called and self.requests[tool]]
+        tools = [tool for tool in self.offered_in(choice.dialogue) if tool not in called]
         return choice, [tool for tool in tools if not may_prepare(choice.tool, tool)]
 
-    def swaps(self, episode: Episode, seed: object, count: int = 1) -> list[Swap]:
-        """For up to `count` different tools."""
-        choice, tools = self.askable(episode)
-        drawn = sorted(tools, key=lambda tool: chance(seed, tool))[:count]
-        return [self.swap(choice, tool, chance(seed, tool, "request")) for tool in drawn] if choice else []
+    def offered_in(self, dialogue: Dialogue) -> list[str]:
+        """Its uncalled tools for which there is a request."""
+        offered = {tool["function"]["name"] for tool in dialogue.tools}
+        return [tool for tool in self.tools if tool in offered and self.requests[tool]]
+
+    def swaps(self, choice: Choice, tools: Iterable[str], seed: object) -> list[Swap]:
+        """For a few of these tools."""
+        drawn = sorted(tools, key=lambda tool: chance(seed, tool))[:TOOLS_PROBED]
+        return [self.swap(choice, tool, chance(seed, tool, "request")) for tool in drawn]
 
     def swap_in_turn(self, episode: Episode, turn: int) -> Swap | None:
         """Successive turns go round the tools, and round each tool's requests."""

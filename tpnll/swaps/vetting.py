@@ -127,16 +127,15 @@ class Vetting:
 
     def skips_a_yes(self, call: CallFields, number: int, swap: Swap, step: int) -> bool:
         confirmations, dialogue, tool = self.rules.log.confirmations, self.rules.log.dialogues[number], call["name"]
-        is_look_up = looks_like_a_look_up(tool, dialogue.tools) and tool not in confirmations.episodes
         if swap.kind == "withdrawal":
-            return not is_look_up
+            return tool in confirmations.episodes or not looks_like_a_look_up(tool, dialogue.tools)
         if dialogue.calls[step] and confirmations.is_confirmed(number, step):
             return swap.form == "correction"  # the user has not said yes to the new value
         recorded = [one for one in dialogue.calls[step] if one["name"] == tool]
         if recorded:
             return confirmations.asks_first(call) and not any(map(confirmations.asks_first, recorded))
-        if tool in self.rules.uncalled.unused:  # the log's other tools are all that we can go by
-            return bool(confirmations.episodes) and not is_look_up
+        if tool in self.rules.uncalled.unused:
+            return confirmations.may_need_a_yes(tool, dialogue.tools)
         usual = max((confirmations.shares.get(one["name"], 0) for one in dialogue.calls[step]), default=0)
         return confirmations.shares.get(tool, 0) > min(2 * usual, MOSTLY) or confirmations.asks_first(call)
 
