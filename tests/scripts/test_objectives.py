@@ -432,14 +432,17 @@ def test_a_local_model_is_advised_the_margin_from_its_start_and_the_commands_run
     assert json.loads(Path(f"{name}-fixed/diagnosis/report.json").read_text())["trained_on"]["episodes"] == 0
 
 
-@pytest.mark.parametrize(("first", "updates"), [("--lam 0", 2), ("--objective relabel", 4)])
-def test_a_model_that_guesses_is_advised_relabel_and_more_of_it_if_it_had_that(tmp_path, first, updates):
+@pytest.mark.parametrize(
+    ("first", "kind", "updates"),
+    [("--lam 0", "missing", 2), ("--lam 0", "value", 2), ("--objective relabel", "missing", 4)],
+)
+def test_a_model_with_tools_is_advised_relabel_and_more_of_it_if_it_had_that(tmp_path, first, kind, updates):
     log = travel_log()[:6]
     model, data = save_tooled(tmp_path / "m", log), write_records(tmp_path / "log.jsonl", log)
     sft(f"--model {model} --data {data} --max-steps 2 {first}")
     settings = diagnose.Settings(models=("ckpt",))
     sample = diagnose.sample_for(settings, None, Path("report"), Trained(), [])
-    entry = {"verdict": "ignores its task", "verdicts": {"missing": {"verdict": "ignores its task"}}}
+    entry = {"verdict": "ignores its task", "verdicts": {kind: {"verdict": "ignores its task"}}}
     subject = diagnose.subjects(settings)[-1]
     train, _ = next_commands(subject, entry, [], Path("report"), sample, settings.origin(), settings.given())
     advised = parse(train_sft.Settings, "", shlex.split(train["command"])[3:])

@@ -14,6 +14,7 @@ from tpnll.outputs import unused
 from tpnll.probes import NO_CALL
 from tpnll.runs import FULL_LR, RELABEL_LR, read_json
 from tpnll.swaps.labels import IN_WORDS
+from tpnll.swaps.lessons import CHANGES
 
 Command = dict[str, str]  # `why`, a sentence, and the `command`
 NO_OBJECTIVE = "Relabel asks and declines only in a log with tools, so add such turns to what it is tuned on."
@@ -70,8 +71,8 @@ def next_commands(
     else:
         episodes = next(iter(sample.coverage.values()))["episodes"]
         holdout = min(sample.measured, episodes // 3)  # for the check
-        if needs_lessons:
-            why = "Relabel teaches a model to call the tools that its log lacks, to ask and to decline."
+        if needs_lessons or (has_tools and faults.intersection(CHANGES)):  # the margin costs calls on such a log
+            why = "Relabel teaches a model to follow a change, call the tools that its log lacks, ask and decline."
             train = _tuning(subject, run, why, {"objective": "relabel"} | data | prompting | {"out": fixed})
         else:
             why = "In our study the margin kept most of a skill, when tuning from the model that still had it."
