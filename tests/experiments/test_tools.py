@@ -7,19 +7,22 @@ from itertools import product
 
 import pytest
 import torch
+from support.chats import chat, schema
+from support.scripted import call
 from support.studies import in_process
-from support.tiny import save_tiny
+from support.tiny import save_tiny, write_records
 from support.tooled import save_tooled
 from transformers import AutoModelForCausalLM
 
 from experiments import claims, plan, runs, tables
-from experiments.tools import assistant, average, services
+from experiments.tools import assistant, average, replay, services
 from experiments.tools.assistant import TOOL_SETS, UNSERVED, Assistant, RealRequest, schemas
 from experiments.tools.kl import AnchoredScorer
 from tpnll.agents.endpoints import file_agent
 from tpnll.cli import Connection
 from tpnll.episodes import Message, Prompting, Style, calling, step_of
 from tpnll.logs.trajectories import read_episodes
+from tpnll.swaps.rules import Rules
 
 TOOLS = TOOL_SETS["diary"]
 AGENT = """
@@ -139,6 +142,17 @@ def test_conversations_come_from_the_data_sets_own_files_and_no_test_is_in_the_l
     assert [test.groups for test in tests] == [["tuned speak", "missing"], ["tuned call"], ["tuned speak"]] * 24
     assert tests[2].step.prompt[5].content == '{"count": 5, "results": [{"n": "4"}, {"n": "0"}, {"n": "1"}]}'
     assert [tool["function"]["name"] for tool in travel.tools] == sorted(names[:4])
+
+
+def test_replay_asks_for_another_tool_in_a_conversation_that_talks_before_it_calls(tmp_path):
+    tools = [schema("water_bed", "Water a bed.", "bed"), schema("list_pests", "List the pests.")]
+    talks = [
+        chat(f"It has been dry for {n} days.", "Which bed?", f"Bed b{n}.", call("water_bed", bed=f"b{n}"))
+        for n in range(2, 14)
+    ]
+    episodes = read_episodes(write_records(tmp_path / "log.jsonl", [talk | {"tools": tools} for talk in talks]))
+    asked = replay.questions(episodes, Rules(episodes), after_profile=True)
+    assert [[turn.content for turn in question.step.prompt] for _, question in asked] == [["List the pests."]] * 12
 
 
 def test_the_judged_sets_are_not_those_on_which_settings_are_chosen():
